@@ -1,0 +1,1 @@
+"""One codec for each wire format, usable from either end."""

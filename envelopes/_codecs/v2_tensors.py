@@ -1,0 +1,213 @@
+"""One entry of a v2 message's `inputs` or `outputs`, read and written."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from envelopes._codecs.raw import Buffer, read_raw, write_raw
+from envelopes._core.datatypes import DTYPES, MAX_RANK, Array, Misfit, bytes_array
+from envelopes._core.errors import RequestError, quote
+from envelopes._core.json_reader import NumberBlock, plain
+from envelopes._core.json_writer import writable
+from envelopes._core.limits import check_empty_shape, check_row_count
+from envelopes._core.settings import Settings
+from envelopes._core.tensor import NO_PARAMETERS, Parameters, Shape, Tensor, holds_json, trusted_tensor
+from envelopes._core.values import decode_base64, to_array
+
+ENTRY_KEYS = frozenset({"name", "shape", "datatype", "data", "parameters"})
+UNLIMITED = Settings(max_request_bytes=2**62, max_inputs=2**62, max_rows=2**62)
+
+_PARAMETER_TYPES = frozenset({bool, int, float, str})
+_INTEGERS = frozenset({int})
+
+
+class BinarySection:
+    """The bytes after a message's JSON, which its tensors take in order."""
+
+    def __init__(self, data: memoryview | None) -> None:
+        self._data = data
+        self._position = 0
+
+    @property
+    def unclaimed(self) -> int:
+        return 0 if self._data is None else len(self._data) - self._position
+
+    def take(self, size: Any) -> memoryview:
+        if type(size) is not int or size < 0:
+            raise Misfit(f"binary_data_size must be a count of bytes, not {quote(size)}")
+        if self._data is None and size:
+            raise Misfit("it has a binary_data_size, but there is no Inference-Header-Content-Length header")
+        if size > self.unclaimed:
+            raise Misfit(f"binary_data_size is {quote(size)}, but only {self.unclaimed:,} bytes are left in the body")
+        self._position += size
+        return (self._data or memoryview(b""))[self._position - size : self._position]
+
+
+NO_BINARY = BinarySection(None)
+
+
+def read_parameters(value: Any) -> dict[str, Any]:
+    """A fresh dict, without the parameters that are `null`."""
+    if type(value) is not dict:
+        raise Misfit(f"parameters must be an object, not {quote(plain(value))}")
+    parameters = {key: item for key, item in value.items() if item is not None}
+    for key, item in parameters.items():
+        if type(item) not in _PARAMETER_TYPES:
+            raise Misfit(f"parameter {quote(key)} must be a boolean, a number or a string")
+    return parameters
+
+
+def read_tensor(entry: Any, role: str, binary: BinarySection, limits: Settings, opaque: Collection[str] | None) -> Tensor:
+    """`opaque` lists the datatypes that the model adds to the protocol's; None admits any."""
+    if type(entry) is not dict:
+        raise RequestError(f"each of {role}s must be an object with name, shape, datatype and data, not {quote(plain(entry))}")
+    name = entry.get("name")
+    if type(name) is not str or not name:
+        raise RequestError(f"each of {role}s needs a name that is a string, not {quote(plain(name))}")
+    try:
+        datatype = entry.get("datatype")
+        if type(datatype) is not str or datatype not in DTYPES:
+            datatype = _unusual_datatype(datatype, opaque)
+        shape = _read_shape(entry.get("shape"))
+        data = entry.get("data")
+        parameters: Any = entry.get("parameters")
+        parameters = NO_PARAMETERS if parameters is None else read_parameters(parameters)
+        is_text = "binary_data_size" not in parameters
+        if is_text:
+            array = _from_json(data, datatype, limits)
+        else:
+            if data is not None and data != []:
+                raise Misfit("it has both data and a binary_data_size")
+            raw = binary.take(parameters.pop("binary_data_size"))
+            if datatype not in DTYPES:
+                return _opaque_tensor(name, raw, shape, datatype)
+            array = read_raw(raw, datatype, limits.max_rows)
+        if datatype == "BYTES":
+            check_row_count(array.size, limits)
+        if array.shape != shape:
+            array = _reshaped(name, array, shape, entry["shape"] == -1, limits)
+        if datatype == "BYTES" and parameters.get("content_type") == "base64":
+            del parameters["content_type"]
+            array, is_text = bytes_array([decode_base64(element) for element in array.flat], array.shape), False
+    except Misfit as problem:
+        raise RequestError(f"{role} {quote(name)}: {problem}") from None
+    return trusted_tensor(name, array, datatype, parameters, is_text)
+
+
+def write_tensor(tensor: Tensor, binary: list[Buffer] | None, inline_objects: bool = False) -> dict[str, Any]:
+    """The tensor's entry. Its data is appended to `binary` if that is a list."""
+    entry: dict[str, Any] = {"name": tensor.name, "shape": tensor.shape, "datatype": tensor.datatype}
+    parameters: Parameters = tensor.parameters
+    if binary is not None:
+        binary.append(write_raw(tensor))
+        parameters = {**parameters, "binary_data_size": len(binary[-1])}
+    elif tensor.datatype == "BYTES":
+        elements = tensor.numpy().ravel().tolist()
+        if inline_objects and holds_json(tensor):
+            return {**entry, "data": [json.loads(element) for element in elements]}
+        try:
+            entry["data"] = [element.decode() for element in elements]
+        except UnicodeDecodeError:
+            entry["data"] = [base64.b64encode(element).decode() for element in elements]
+            parameters = {**parameters, "content_type": "base64"}
+    elif tensor.datatype in DTYPES:
+        entry["data"] = writable(tensor.numpy().ravel())
+    else:
+        raise RequestError(
+            f"{quote(tensor.name)} is {tensor.datatype}, which travels in binary only; set the parameter binary_data_output"
+        )
+    if parameters:
+        entry["parameters"] = dict(parameters)
+    return entry
+
+
+def write_stored(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    """Entries for a JSON file: the raw layout in base64, which is exact and compact."""
+    return [
+        {
+            "name": tensor.name,
+            "shape": tensor.shape,
+            "datatype": tensor.datatype,
+            "parameters": dict(tensor.parameters),
+            "raw_base64": base64.b64encode(write_raw(tensor)).decode(),
+        }
+        for tensor in tensors.values()
+    ]
+
+
+def read_stored(entries: list[dict[str, Any]]) -> dict[str, Tensor]:
+    tensors = {}
+    for entry in entries:
+        raw = memoryview(decode_base64(entry["raw_base64"]))
+        sized = {**entry, "parameters": {**entry["parameters"], "binary_data_size": len(raw)}}
+        tensors[entry["name"]] = read_tensor(sized, "input", BinarySection(raw), UNLIMITED, None)
+    return tensors
+
+
+def _unusual_datatype(datatype: Any, opaque: Collection[str] | None) -> str:
+    if type(datatype) is not str:
+        raise Misfit("it has no datatype" if datatype is None else f"datatype {quote(plain(datatype))} is not a string")
+    for known in (*DTYPES, *([datatype] if opaque is None else opaque)):
+        if known.upper() == datatype.upper():
+            return known
+    raise Misfit(f"datatype {quote(datatype)} is not one of {', '.join([*DTYPES, *(opaque or ())])}")
+
+
+def _read_shape(shape: Any) -> Shape:
+    if type(shape) is not list:
+        if shape is None:
+            raise Misfit("it has no shape")
+        shape = [shape] if type(shape) is not NumberBlock else shape.tolist()
+    if len(shape) > MAX_RANK:
+        raise Misfit(f"its shape has {len(shape)} dimensions, and the most is {MAX_RANK}")
+    if not _INTEGERS.issuperset(map(type, shape)):
+        shape = [int(size) if type(size) is float and size.is_integer() else size for size in shape]
+        if not _INTEGERS.issuperset(map(type, shape)):
+            raise Misfit(f"its shape must be a list of whole numbers, not {quote(plain(shape))}")
+    if shape and min(shape) < 0 and [size for size in shape if size < 0] != [-1]:
+        raise Misfit(f"its shape {quote(shape)} may have no negative size but a single -1")
+    return tuple(shape)
+
+
+def _from_json(data: Any, datatype: str, limits: Settings) -> Array:
+    if datatype not in DTYPES:
+        raise Misfit(f"{datatype} travels in binary only; send it with a binary_data_size")
+    if data is None:
+        raise Misfit("it has no data")
+    if datatype == "BYTES" and type(data) is list:
+        check_row_count(len(data), limits)
+    return to_array(data, datatype)
+
+
+def _reshaped(name: str, array: Array, shape: Shape, is_any_shape: bool, limits: Settings) -> Array:
+    count = array.size
+    if is_any_shape and array.ndim:
+        return array
+    if -1 in shape:
+        rest = -math.prod(shape)
+        if not rest or count % rest:
+            raise Misfit(f"{count:,} elements do not fill the shape {quote(list(shape))}")
+        shape = tuple(count // rest if size == -1 else size for size in shape)
+    elif count == 1 and array.dtype == object and len(shape) == 1 and shape[0] in _text_lengths(array.flat[0]):
+        shape = (1,)  # TorchServe's samples give a string's length as its shape
+    if math.prod(shape) != count:
+        raise Misfit(f"its shape {quote(list(shape))} needs {quote(math.prod(shape))} elements, but the data has {count}")
+    if array.ndim > 1 and array.shape != shape[: None if count else array.ndim]:
+        raise Misfit(f"its data is nested as {list(array.shape)}, but its shape is {list(shape)}")
+    if not count:
+        check_empty_shape(name, shape, limits)
+    return array.reshape(shape)
+
+
+def _text_lengths(element: bytes) -> tuple[int, int]:
+    return len(element), len(element.decode(errors="replace"))
+
+
+def _opaque_tensor(name: str, raw: memoryview, shape: Shape, datatype: str) -> Tensor:
+    if -1 in shape or math.prod(shape) > 8 * len(raw):
+        raise Misfit(f"{len(raw):,} bytes cannot hold the shape {quote(list(shape))} in {datatype}")
+    return Tensor(name, raw, shape, datatype)

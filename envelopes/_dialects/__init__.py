@@ -1,0 +1,1 @@
+"""What each protocol makes of a message, and how it words the reply."""

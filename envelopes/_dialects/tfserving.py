@@ -1,0 +1,96 @@
+"""TF-Serving's REST predict API, which is KServe v1's too."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from envelopes._codecs import json_tensors
+from envelopes._core.datatypes import Misfit
+from envelopes._core.errors import RequestError, quote
+from envelopes._core.json_reader import plain
+from envelopes._core.json_writer import write_json_with_nan
+from envelopes._core.limits import check_row_count
+from envelopes._core.media import acceptable
+from envelopes._core.messages import JSON, Message, Reply, Request
+from envelopes._core.results import json_tensor
+from envelopes._core.tensor import Outputs, Tensor, holds_json
+from envelopes._core.values import is_list
+from envelopes._dialects.json_bodies import json_message, lazy_document
+from envelopes._dialects.model import Model
+from envelopes._schema.enforcement import conforming_inputs
+
+_PROTOCOL_KEYS = ("instances", "inputs", "signature_name")
+
+
+class ReplyOptions(NamedTuple):
+    key: str
+    instance_count: int | None  # None for the columnar form
+
+
+def parse(message: Message, model: Model) -> Request:
+    return from_document(lazy_document(json_message(message, model)), message, model)
+
+
+def from_document(document: Any, message: Message, model: Model) -> Request:
+    if type(document) is not dict or (document.get("instances") is None) == (document.get("inputs") is None):
+        raise RequestError('a predict request is a JSON object with either "instances" or "inputs"')
+    signature_name = document.get("signature_name")
+    if signature_name not in (None, "", "serving_default") and not model.settings.stock:
+        raise RequestError(f'signature {quote(plain(signature_name))} is unknown; the model has "serving_default"')
+    acceptable(message.headers.get("accept"), (JSON,))
+    parameters = _parameters(document)
+    is_explain = message.headers.get("explain") == "True"
+    instances = document.get("instances")
+    if instances is None:
+        options = ReplyOptions("explanations" if is_explain else "outputs", None)
+        return Request(json_tensors.read_columns(document["inputs"], model.takes, model.settings), parameters, options)
+    if not is_list(instances) or not len(instances):
+        raise RequestError('"instances" must be a list of one or more instances')
+    check_row_count(len(instances), model.settings)
+    options = ReplyOptions("explanations" if is_explain else "predictions", len(instances))
+    if model.takes_rows and not model.takes_bare_values:
+        if model.takes.specs:
+            conforming_inputs(_tensors(instances, model), model.takes)
+        return Request(parameters=parameters, reply_options=options, rows=_rows(instances, model))
+    return Request(_tensors(instances, model), parameters, options)
+
+
+def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
+    key, instance_count = request.reply_options
+    if instance_count is None:
+        return Reply(write_json_with_nan({key: json_tensors.write_columns(outputs)}))
+    first = next(iter(outputs.values()), None)
+    if first is not None and len(outputs) == 1 and holds_json(first):
+        if len(first.shape) == 1 and (request.rows is not None or first.size == instance_count):
+            return Reply(b'{"%b":[%b]}' % (key.encode(), b",".join(first.numpy().tolist())))
+        # A tensor handler's list of objects, one for each instance, arrives as a single JSON text.
+        value = json_tensors.nested(first)
+        if type(value) is list and len(value) == instance_count:
+            return Reply(write_json_with_nan({key: value}))
+    if json_tensors.row_count(outputs) != instance_count:
+        raise RequestError(
+            f"the outputs, {json_tensors.describe_shapes(outputs)}, do not have one row for each of the {instance_count} "
+            'instances; use the columnar form, with "inputs" in place of "instances"'
+        )
+    return Reply(write_json_with_nan({key: json_tensors.write_rows(outputs)}))
+
+
+def _tensors(instances: Any, model: Model) -> dict[str, Tensor]:
+    if model.takes.is_document:
+        name = model.takes.specs[0].name
+        return {name: json_tensor(name, plain(instances), (len(instances),))}
+    return json_tensors.read_rows(instances, model.takes, model.settings)
+
+
+def _rows(instances: Any, model: Model) -> list[Any]:
+    try:
+        rows: list[Any] = plain(instances if model.settings.stock else json_tensors.with_bytes(instances))
+    except Misfit as problem:
+        raise RequestError(f'a {{"b64": ...}} value in "instances": {problem}') from None
+    return rows
+
+
+def _parameters(document: dict[str, Any]) -> dict[str, Any]:
+    beside = {key: plain(value) for key, value in document.items() if key not in _PROTOCOL_KEYS and value is not None}
+    # Vertex AI and Hugging Face clients put theirs in one object.
+    return {**beside.pop("parameters"), **beside} if type(beside.get("parameters")) is dict else beside

@@ -1,0 +1,1 @@
+"""What a model takes and gives: declared, inferred from samples, enforced and rendered."""
