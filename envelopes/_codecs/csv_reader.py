@@ -45,7 +45,9 @@ def read_csv(text: str, takes: Signature, limits: Settings) -> dict[str, Tensor]
             matrix = _read_matrix(text, datatype, limits)
         is_vector = takes.specs and len(takes.specs[0].shape) == 1 and 1 in matrix.shape
         arrays = {name: matrix.ravel() if is_vector else matrix}
-    return {name: trusted_tensor(name, array, DATATYPES[array.dtype], NO_PARAMETERS, True) for name, array in arrays.items()}
+    return {
+        name: trusted_tensor(name, array, DATATYPES[array.dtype], NO_PARAMETERS, True) for name, array in arrays.items()
+    }
 
 
 def _read_plain_numbers(text: str, datatype: str | None, limits: Settings) -> Array | None:
@@ -67,7 +69,11 @@ def _read_matrix(text: str, datatype: str | None, limits: Settings) -> Array:
     width = len(rows[0].cells)
     if datatype is None:
         datatype = _natural_datatype(rows)
-    if datatype != "BYTES" and len(rows) > 1 and all(type(_value(cell, datatype)) is str for cell in rows[0].cells if cell):
+    if (
+        datatype != "BYTES"
+        and len(rows) > 1
+        and all(type(_value(cell, datatype)) is str for cell in rows[0].cells if cell)
+    ):
         raise RequestError(
             f"row {rows[0].number}, column 1: {quote(rows[0].cells[0])} is not a number; "
             "this model has no named columns, so send the rows with no title or header"
@@ -93,7 +99,9 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
         csv.field_size_limit(len(text))  # the body's own limit bounds a cell
     number = 0
     try:
-        for number, cells in enumerate(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True), 1):
+        for number, cells in enumerate(
+            csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True), 1
+        ):
             if any(map(str.strip, cells)):
                 yield _Row(number, cells)
     except csv.Error as error:
@@ -118,7 +126,9 @@ def _limited(rows: Iterator[_Row], limits: Settings, after: int = 0) -> list[_Ro
 
 
 def _starts_with_numbers(text: str, separator: str) -> bool:
-    return any(all(_FLOAT.fullmatch(cell.strip()) for cell in row.cells if cell) for row in _first_rows(text, separator, 1))
+    return any(
+        all(_FLOAT.fullmatch(cell.strip()) for cell in row.cells if cell) for row in _first_rows(text, separator, 1)
+    )
 
 
 def _folded(name: str) -> str:
@@ -147,7 +157,9 @@ def _positions(header: _Row, names: list[str]) -> list[int]:
         among, key = (cells, name) if name in cells else (folded, _folded(name))
         if among.count(key) != 1:
             problem = "repeats" if key in among else "lacks"
-            raise RequestError(f"the header in row {header.number} {problem} column {quote(name)}; the columns are {quote(names)}")
+            raise RequestError(
+                f"the header in row {header.number} {problem} column {quote(name)}; the columns are {quote(names)}"
+            )
         positions.append(among.index(key))
     # A column with no name is pandas' index, or what a trailing separator leaves.
     for position in sorted(set(range(len(cells))).difference(positions)):
@@ -193,5 +205,9 @@ def _cells_as(datatype: str, rows: list[_Row], positions: Sequence[int], name: s
         cell = row.cells[position]
         column = f"column {position + 1}" + (f" ({quote(name)})" if name else "")
         is_numeric = DTYPES[datatype].kind not in "bO"
-        hint = "; write numbers with a decimal point and no grouping" if is_numeric and re.search(r"\d[,;]\d", cell) else ""
+        hint = (
+            "; write numbers with a decimal point and no grouping"
+            if is_numeric and re.search(r"\d[,;]\d", cell)
+            else ""
+        )
         raise RequestError(f"row {row.number}, {column}: {quote(cell)} {misfit.problem}{hint}") from None

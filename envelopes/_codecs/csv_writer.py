@@ -46,7 +46,9 @@ def write_csv(outputs: Mapping[str, Tensor], with_header: bool) -> bytes:
 
 def _matrix(tensor: Tensor) -> Array:
     if tensor.datatype not in DTYPES or sum(size > 1 for size in tensor.shape[1:]) > 1:
-        raise NotAcceptable(f"output {quote(tensor.name)}, {tensor.datatype} {list(tensor.shape)}, is not rows by columns")
+        raise NotAcceptable(
+            f"output {quote(tensor.name)}, {tensor.datatype} {list(tensor.shape)}, is not rows by columns"
+        )
     return tensor.numpy().reshape(math.prod(tensor.shape[:1]), math.prod(tensor.shape[1:]))
 
 

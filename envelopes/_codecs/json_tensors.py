@@ -79,7 +79,9 @@ def nested(tensor: Tensor) -> Any:
     array = tensor.numpy()
     if tensor.datatype != "BYTES":
         return writable(array)
-    render: Any = json.loads if holds_json(tensor) else base64_object if tensor.name.endswith("_bytes") else text_or_base64
+    render: Any = (
+        json.loads if holds_json(tensor) else base64_object if tensor.name.endswith("_bytes") else text_or_base64
+    )
     values = bytes_array([b""] * array.size, (array.size,))
     for index, element in enumerate(array.flat):
         values[index] = render(element)

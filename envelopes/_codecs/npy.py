@@ -25,7 +25,16 @@ _MAX_HEADER_BYTES = 10_000  # numpy's own bound
 _DESCR = re.compile(rb"""['"]descr['"]\s*:\s*['"]([<>|=]?[biufSU]\d{1,8})['"]""")
 _ORDER = re.compile(rb"""['"]fortran_order['"]\s*:\s*(True|False)""")
 _SHAPE = re.compile(rb"""['"]shape['"]\s*:\s*\(([\d\s,L]*)\)""")
-_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, OSError, OverflowError, ValueError)
+_ZIP_FAULTS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    NotImplementedError,
+    RuntimeError,
+    OSError,
+    OverflowError,
+    ValueError,
+)
 _ZIP_ENTRY_MAGIC = b"PK\x01\x02"
 
 
@@ -57,7 +66,9 @@ def read_npz(body: bytes | bytearray, limits: Settings) -> dict[str, Tensor]:
             members = archive.infolist()
             check_input_count(len(members), limits)
             if sum(member.file_size for member in members) > limits.max_request_bytes:
-                raise LimitError("the npz file's decompressed size in bytes", "max_request_bytes", limits.max_request_bytes)
+                raise LimitError(
+                    "the npz file's decompressed size in bytes", "max_request_bytes", limits.max_request_bytes
+                )
             files = {member.filename.removesuffix(".npy"): _extracted(archive, member) for member in members}
     except RequestError:
         raise
@@ -125,7 +136,9 @@ def _storable(tensor: Tensor) -> Array:
     if any(element.endswith(b"\0") for element in elements):
         raise NotAcceptable(f"output {quote(tensor.name)} has bytes that end in zero, which npy would drop")
     if max(lengths, default=0) * len(lengths) > 64 * sum(lengths) + (1 << 20):
-        raise NotAcceptable(f"output {quote(tensor.name)} has strings too uneven for npy, which pads all to the longest")
+        raise NotAcceptable(
+            f"output {quote(tensor.name)} has strings too uneven for npy, which pads all to the longest"
+        )
     try:
         return np.array([element.decode() for element in elements], str).reshape(array.shape)
     except UnicodeDecodeError:

@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 from envelopes._codecs.raw import Buffer
 from envelopes._codecs.v2_framing import read_frame, write_frame
-from envelopes._codecs.v2_tensors import ENTRY_KEYS, UNLIMITED, BinarySection, read_parameters, read_tensor, write_tensor
+from envelopes._codecs.v2_tensors import (
+    ENTRY_KEYS,
+    UNLIMITED,
+    BinarySection,
+    read_parameters,
+    read_tensor,
+    write_tensor,
+)
 from envelopes._core.datatypes import Misfit
 from envelopes._core.errors import RequestError, quote
 from envelopes._core.json_reader import plain
@@ -39,7 +46,9 @@ class InferenceResponse(NamedTuple):
     outputs: Outputs[Tensor]
 
 
-def read_request(document: Any, binary: BinarySection, limits: Settings, opaque: Collection[str] = ()) -> InferenceRequest:
+def read_request(
+    document: Any, binary: BinarySection, limits: Settings, opaque: Collection[str] = ()
+) -> InferenceRequest:
     entries = document.get("inputs") if type(document) is dict else None
     if type(entries) is not list or not entries:
         raise RequestError('a v2 request is a JSON object whose "inputs" is a list of one or more tensors')
@@ -62,7 +71,9 @@ def read_request(document: Any, binary: BinarySection, limits: Settings, opaque:
     inputs = _read_tensors(entries, "input", binary, limits, opaque)
     extra_keys: Any = EMPTY
     if not all(map(ENTRY_KEYS.issuperset, entries)):
-        extra_keys = {entry["name"]: {key: plain(entry[key]) for key in entry if key not in ENTRY_KEYS} for entry in entries}
+        extra_keys = {
+            entry["name"]: {key: plain(entry[key]) for key in entry if key not in ENTRY_KEYS} for entry in entries
+        }
     return InferenceRequest(request_id or None, inputs, extra_keys, parameters, wanted, binary_output)
 
 
@@ -136,7 +147,9 @@ def _read_tensors(
 
 
 def _read_wanted(entries: Any, binary_output: bool) -> list[WantedOutput]:
-    if type(entries) is not list or not all(type(entry) is dict and type(entry.get("name")) is str for entry in entries):
+    if type(entries) is not list or not all(
+        type(entry) is dict and type(entry.get("name")) is str for entry in entries
+    ):
         raise Misfit('"outputs" must be a list of objects, each with a name')
     wanted: dict[str, WantedOutput] = {}
     for entry in entries:

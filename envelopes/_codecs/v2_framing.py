@@ -35,7 +35,9 @@ def read_frame(message: Message) -> tuple[Any, BinarySection]:
         length = media_parameter(message.headers["content-type"], "json-header-size") or ""
     digits = length.strip()
     if not (digits.isascii() and digits.isdigit() and len(digits) < 20 and 0 < int(digits) <= len(content)):
-        raise RequestError(f"{source} must be the length of the JSON in this {len(content):,}-byte body, not {quote(length)}")
+        raise RequestError(
+            f"{source} must be the length of the JSON in this {len(content):,}-byte body, not {quote(length)}"
+        )
     document = read_json(content[: int(digits)], lazy=True)
     return document, BinarySection(_aligned_tail(content, int(digits)))
 

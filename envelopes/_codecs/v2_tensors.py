@@ -61,10 +61,14 @@ def read_parameters(value: Any) -> dict[str, Any]:
     return parameters
 
 
-def read_tensor(entry: Any, role: str, binary: BinarySection, limits: Settings, opaque: Collection[str] | None) -> Tensor:
+def read_tensor(
+    entry: Any, role: str, binary: BinarySection, limits: Settings, opaque: Collection[str] | None
+) -> Tensor:
     """`opaque` lists the datatypes that the model adds to the protocol's; None admits any."""
     if type(entry) is not dict:
-        raise RequestError(f"each of {role}s must be an object with name, shape, datatype and data, not {quote(plain(entry))}")
+        raise RequestError(
+            f"each of {role}s must be an object with name, shape, datatype and data, not {quote(plain(entry))}"
+        )
     name = entry.get("name")
     if type(name) is not str or not name:
         raise RequestError(f"each of {role}s needs a name that is a string, not {quote(plain(name))}")
@@ -118,7 +122,7 @@ def write_tensor(tensor: Tensor, binary: list[Buffer] | None, inline_objects: bo
         entry["data"] = writable(tensor.numpy().ravel())
     else:
         raise RequestError(
-            f"{quote(tensor.name)} is {tensor.datatype}, which travels in binary only; set the parameter binary_data_output"
+            f"{quote(tensor.name)} is {tensor.datatype}, which travels in binary only; set binary_data_output"
         )
     if parameters:
         entry["parameters"] = dict(parameters)
@@ -195,7 +199,9 @@ def _reshaped(name: str, array: Array, shape: Shape, is_any_shape: bool, limits:
     elif count == 1 and array.dtype == object and len(shape) == 1 and shape[0] in _text_lengths(array.flat[0]):
         shape = (1,)  # TorchServe's samples give a string's length as its shape
     if math.prod(shape) != count:
-        raise Misfit(f"its shape {quote(list(shape))} needs {quote(math.prod(shape))} elements, but the data has {count}")
+        raise Misfit(
+            f"its shape {quote(list(shape))} needs {quote(math.prod(shape))} elements, but the data has {count}"
+        )
     if array.ndim > 1 and array.shape != shape[: None if count else array.ndim]:
         raise Misfit(f"its data is nested as {list(array.shape)}, but its shape is {list(shape)}")
     if not count:

@@ -69,7 +69,9 @@ def convert(array: Array, datatype: str) -> Array:
             _refuse_any(array, infinite & ~np.isinf(array), f"overflows {datatype}")
         return converted
     if source in FLOATS:
-        _refuse_any(array, ~np.isfinite(array) | (array != np.trunc(array)), f"is not a whole number, as {datatype} needs")
+        _refuse_any(
+            array, ~np.isfinite(array) | (array != np.trunc(array)), f"is not a whole number, as {datatype} needs"
+        )
     if array.size:
         low, high = INTEGER_RANGES.get(datatype, (0, 1))
         for index in (int(array.argmin()), int(array.argmax())):

@@ -82,7 +82,9 @@ def read_json(body: bytes | bytearray, lazy: bool = False) -> Any:
     except RecursionError:
         raise RequestError("the JSON is nested too deeply") from None
     except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}" if body else "the body is empty; expected JSON") from None
+        raise RequestError(
+            f"the body is not valid JSON: {error}" if body else "the body is empty; expected JSON"
+        ) from None
 
 
 def plain(value: Any) -> Any:

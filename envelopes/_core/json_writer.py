@@ -71,7 +71,7 @@ def _prepared(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return list(value) if _SCALARS.issuperset(map(type, value)) else [_prepared(item) for item in value]
     if isinstance(value, Mapping):
-        return {key.item() if isinstance(key, np.generic) else key: _prepared(item) for key, item in value.items()}
+        return {key.item() if isinstance(key, np.generic) else key: _member(key, item) for key, item in value.items()}
     if isinstance(value, (bytes, bytearray)):
         return text_or_base64(bytes(value))
     if isinstance(value, np.ndarray) and value.dtype == object:
@@ -85,6 +85,11 @@ def _prepared(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: _prepared(getattr(value, field.name)) for field in dataclasses.fields(value)}
     return value
+
+
+def _member(key: Any, value: Any) -> Any:
+    is_binary = isinstance(value, (bytes, bytearray)) and str(key).endswith("_bytes")  # TF-Serving's convention
+    return base64_object(bytes(value)) if is_binary else _prepared(value)
 
 
 def _write_slowly(document: Any, nan_literals: bool) -> bytes:

@@ -50,6 +50,19 @@ def output_name(key: Any) -> str:
     return str(key)
 
 
+def snapshot(result: Any) -> Any:
+    """A copy that stays as it is when the handler reuses its buffers."""
+    if is_torch_tensor(result):
+        return result.detach().clone()
+    if isinstance(result, Tensor):
+        return Tensor(result.name, result.numpy().copy(), result.shape, result.datatype)
+    if isinstance(result, Mapping):
+        return {key: snapshot(value) for key, value in result.items()}
+    if isinstance(result, (list, tuple)):
+        return [snapshot(item) for item in result]
+    return result.copy() if isinstance(result, (np.ndarray, bytearray)) else result
+
+
 def _regular_tensor(name: str, result: Any) -> Tensor | None:
     if isinstance(result, _TEXTS):
         return trusted_tensor(name, Tensor(name, result, None, "BYTES").numpy().reshape(()), "BYTES")

@@ -11,7 +11,16 @@ from envelopes._core.errors import ConfigError, quote
 
 SCHEMA_KEYS = ("inputs", "outputs")
 _VARIABLE_PREFIX = "ENVELOPES_"
-_SWITCH_WORDS = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
+_SWITCH_WORDS = {
+    "true": True,
+    "1": True,
+    "yes": True,
+    "on": True,
+    "false": False,
+    "0": False,
+    "no": False,
+    "off": False,
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,11 @@ class Settings:
         for variable in environment:
             # Only near misses: Kubernetes sets ENVELOPES_PORT and the like for a service of this name.
             name = variable.removeprefix(_VARIABLE_PREFIX).lower()
-            if variable.startswith(_VARIABLE_PREFIX) and name not in names and difflib.get_close_matches(name, names, 1, 0.8):
+            if (
+                variable.startswith(_VARIABLE_PREFIX)
+                and name not in names
+                and difflib.get_close_matches(name, names, 1, 0.8)
+            ):
                 raise ConfigError(f"{variable} is not a setting{_suggestion(name, names)}")
         return cls(**values)
 

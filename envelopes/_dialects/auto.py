@@ -17,9 +17,14 @@ from envelopes._dialects.sagemaker_inputs import TABLE_TYPES, is_readable, looks
 
 # A worker is not told the route, so the gateway names the route's dialect in this header.
 DIALECT_HEADER = "envelopes-dialect"
+SCHEMA_QUERY = "schema"  # as that header's value, with `describe: True`, asks for the model's schema
 
-_PARSERS = {"oip": oip.parse, "tfserving": tfserving.parse, "sagemaker": sagemaker.parse}
-_RENDERERS = {oip.ReplyOptions: oip.render, tfserving.ReplyOptions: tfserving.render, sagemaker.ReplyOptions: sagemaker.render}
+PARSERS = {"oip": oip.parse, "tfserving": tfserving.parse, "sagemaker": sagemaker.parse}
+_RENDERERS = {
+    oip.ReplyOptions: oip.render,
+    tfserving.ReplyOptions: tfserving.render,
+    sagemaker.ReplyOptions: sagemaker.render,
+}
 
 
 def parse(message: Message, model: Model, preferred: str = "") -> Request | None:
@@ -28,8 +33,8 @@ def parse(message: Message, model: Model, preferred: str = "") -> Request | None
     `preferred` takes whatever is not plainly in another dialect, and so words the error for a faulty request.
     """
     headers = message.headers
-    if headers.get(DIALECT_HEADER) in _PARSERS:
-        return _PARSERS[headers[DIALECT_HEADER]](message, model)
+    if headers.get(DIALECT_HEADER) in PARSERS:
+        return PARSERS[headers[DIALECT_HEADER]](message, model)
     media_type = message.media_type
     if JSON_LENGTH_HEADER in headers or media_type == SAGEMAKER_BINARY:
         return oip.parse(message, model)

@@ -22,7 +22,12 @@ def is_json_type(media_type: str) -> bool:
 def json_message(message: Message, model: Model) -> Message:
     """`message`, if its Content-Type allows JSON, and inflated if it is zlib data that no header announced."""
     media_type = message.media_type
-    if not (media_type == JSON or media_type in UNLABELLED or is_json_type(media_type) or JSON_LENGTH_HEADER in message.headers):
+    if not (
+        media_type == JSON
+        or media_type in UNLABELLED
+        or is_json_type(media_type)
+        or JSON_LENGTH_HEADER in message.headers
+    ):
         raise UnsupportedMedia(f"Content-Type {quote(media_type)} is not supported; send {JSON}")
     content = message.content
     if isinstance(content, Decoded) or not is_zlib(content):

@@ -76,7 +76,9 @@ def read_body(message: Message, media_type: str, model: Model) -> dict[str, Tens
         raise UnsupportedMedia(f"Content-Type {quote(media_type)} is not supported; send one of {known}")
     name = lone_input_name(takes)
     if takes.datatype_of(name) not in (None, "BYTES"):
-        raise UnsupportedMedia(f"Content-Type {quote(media_type)} gives one BYTES element, but the model expects {takes}")
+        raise UnsupportedMedia(
+            f"Content-Type {quote(media_type)} gives one BYTES element, but the model expects {takes}"
+        )
     return {name: Tensor(name, _text(message) if media_type == "text/plain" else bytes(message.body))}
 
 

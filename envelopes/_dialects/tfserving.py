@@ -69,8 +69,8 @@ def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
             return Reply(write_json_with_nan({key: value}))
     if json_tensors.row_count(outputs) != instance_count:
         raise RequestError(
-            f"the outputs, {json_tensors.describe_shapes(outputs)}, do not have one row for each of the {instance_count} "
-            'instances; use the columnar form, with "inputs" in place of "instances"'
+            f"the outputs, {json_tensors.describe_shapes(outputs)}, do not have one row for each of the "
+            f'{instance_count} instances; use the columnar form, with "inputs" in place of "instances"'
         )
     return Reply(write_json_with_nan({key: json_tensors.write_rows(outputs)}))
 

@@ -55,7 +55,9 @@ def _converted(tensor: Tensor, spec: TensorSpec) -> Tensor:
     if tensor.datatype == spec.datatype:
         return tensor
     if spec.is_opaque or tensor.datatype not in DTYPES:
-        raise Misfit(f"{tensor.datatype} cannot be converted to {spec.datatype}, which travels in v2's binary form only")
+        raise Misfit(
+            f"{tensor.datatype} cannot be converted to {spec.datatype}, which travels in v2's binary form only"
+        )
     if holds_json(tensor):
         raise Misfit("it is not a rectangular array of numbers")
     array = tensor.numpy()

@@ -33,11 +33,17 @@ def read_sample(sample: Any, lone_name: str) -> Sample:
     if pandas is not None and isinstance(sample, pandas.DataFrame):
         if not sample.columns.is_unique:
             raise ValueError("the DataFrame has two columns of one name")
-        return Sample({str(name): Tensor(str(name), sample[name].to_numpy()) for name in sample.columns}, "text/csv", "table")
+        return Sample(
+            {str(name): Tensor(str(name), sample[name].to_numpy()) for name in sample.columns}, "text/csv", "table"
+        )
     if isinstance(sample, Path):
         media_type = mimetypes.guess_type(sample.name)[0] or ""
         is_opaque_media = media_type.partition("/")[0] in ("image", "audio", "video")
-        return Sample({lone_name: Tensor(lone_name, sample.read_bytes())}, media_type if is_opaque_media else OCTET_STREAM, "bytes")
+        return Sample(
+            {lone_name: Tensor(lone_name, sample.read_bytes())},
+            media_type if is_opaque_media else OCTET_STREAM,
+            "bytes",
+        )
     if isinstance(sample, str):
         return Sample({lone_name: Tensor(lone_name, sample)}, "text/plain", "text")
     if isinstance(sample, (bytes, bytearray)):
@@ -49,7 +55,9 @@ def read_sample(sample: Any, lone_name: str) -> Sample:
         return Sample({name: Tensor(name, sample)}, "application/x-npy", "array")
     if isinstance(sample, tuple) and sample and all(map(is_array, sample)):
         sample = {f"{lone_name.rpartition('-')[0]}-{position}": item for position, item in enumerate(sample)}
-    if isinstance(sample, Mapping) and any(is_array(item) or isinstance(item, (bytes, Path)) for item in sample.values()):
+    if isinstance(sample, Mapping) and any(
+        is_array(item) or isinstance(item, (bytes, Path)) for item in sample.values()
+    ):
         tensors = {str(key): _only_tensor(str(key), item) for key, item in sample.items()}
         is_numeric = all(tensor.datatype != "BYTES" for tensor in tensors.values())
         return Sample(tensors, "application/x-npz" if is_numeric else JSON, "dict")
@@ -65,7 +73,8 @@ def signature_of(sample: Any, direction: str, translator: Translator | None) -> 
     except (TypeError, ValueError, ResultError) as error:
         raise ConfigError(f"the {direction} sample, a {type(sample).__name__}, cannot be described: {error}") from error
     specs = tuple(
-        TensorSpec(name, tensor.datatype, (-1, *tensor.shape[1:]) if tensor.shape else ()) for name, tensor in tensors.items()
+        TensorSpec(name, tensor.datatype, (-1, *tensor.shape[1:]) if tensor.shape else ())
+        for name, tensor in tensors.items()
     )
     if translator is None:
         return Signature(specs, media_type, kind), tensors
@@ -77,7 +86,7 @@ def _only_tensor(name: str, value: Any) -> Tensor:
     tensors = read_sample(value, name).tensors
     if len(tensors) != 1:
         raise ValueError(f"{name!r} holds several tensors; use one flat dict")
-    return Tensor(name, *tensors.values())
+    return Tensor(name, next(iter(tensors.values())))
 
 
 def _json_tensors(value: Any, lone_name: str) -> dict[str, Tensor]:
@@ -88,7 +97,9 @@ def _json_tensors(value: Any, lone_name: str) -> dict[str, Tensor]:
         if isinstance(value, list) and all(map(is_array, value)):
             return {lone_name: Tensor(lone_name, value)}
         return {lone_name: json_tensor(lone_name, [value], (1,))}
-    return {name: trusted_tensor(name, array, Tensor(name, array).datatype, is_text=True) for name, array in arrays.items()}
+    return {
+        name: trusted_tensor(name, array, Tensor(name, array).datatype, is_text=True) for name, array in arrays.items()
+    }
 
 
 def _check_round_trip(translator: Translator, sample: Any, tensors: dict[str, Tensor], direction: str) -> None:

@@ -1,0 +1,40 @@
+"""Answers TorchServe's describe call, and the gateway's request for the schema."""
+
+from __future__ import annotations
+
+import json
+from functools import partial
+from typing import Any
+
+from envelopes._core.json_writer import write_json, write_result
+from envelopes._core.messages import JSON_HEADERS, Reply
+from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._dialects.model import Model
+from envelopes._schema.schema import assemble
+from envelopes._worker.calls import Invoke
+from envelopes._worker.exchange import Exchange
+from envelopes._worker.faults import FAULTS
+from envelopes._worker.row_calls import HandleFunction
+
+_MAX_SCHEMA_BYTES = 1 << 16
+
+
+def schema_reply(model: Model) -> Reply:
+    """The header tells this from whatever a handler without an envelope would answer. A large example is left out."""
+    body = model.schema.to_json()
+    if len(body) > _MAX_SCHEMA_BYTES:
+        body = assemble(model.takes, model.gives, {}).to_json()
+    return Reply(body, {**JSON_HEADERS, DIALECT_HEADER: SCHEMA_QUERY})
+
+
+async def description(exchange: Exchange, describe: HandleFunction, model: Model, invoke: Invoke) -> Reply:
+    """The handler's own description, else the v2 metadata."""
+    try:
+        (result,) = await invoke(partial(describe, [exchange.row]), [exchange])
+        own: Any = json.loads(result if isinstance(result, (str, bytes, bytearray)) else write_result(result))
+    except FAULTS:  # most handlers take the empty row for a request, and fail on it
+        own = None
+    if not (isinstance(own, dict) and own and exchange.status < 400):
+        own = model.schema.v2_metadata(model.name, [model.version])
+    exchange.forget_response()
+    return Reply(write_json(own))

@@ -1,0 +1,92 @@
+"""What a caller is told about an exception, and what goes to the log."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+import traceback
+from typing import Any
+
+from envelopes._core.errors import EnvelopeError, RequestError, ResultError, quote
+from envelopes._core.messages import JSON_HEADERS, Reply, error_reply
+
+logger = logging.getLogger("envelopes")
+
+# A handler's sys.exit must cost one request, not the worker.
+FAULTS = (Exception, SystemExit)
+
+_OUT_OF_MEMORY_TEXTS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+
+
+def fault_reply(error: BaseException, request_id: str, own_id: str = "", is_shared: bool = False) -> Reply:
+    """`own_id` is the caller's name for the request. The text of a shared call's error may be about anyone in it."""
+    if isinstance(error, RequestError) and not is_shared:
+        return error_reply(error.status, str(error))
+    log_fault(error, request_id)
+    request = f"request {request_id}" + (f" ({quote(own_id)})" if own_id and own_id != request_id else "")
+    if is_out_of_memory(error):
+        return error_reply(507, f"out of memory in {request}")
+    if not is_shared and isinstance(error, EnvelopeError):
+        return error_reply(error.status, f"{type(error).__name__} in {request}: {error}")
+    if not is_shared and (declared := _prediction_exception(error)):
+        return error_reply(*declared)
+    return error_reply(500, f"{type(error).__name__} in {request}; the server's log has the details")
+
+
+def plain_fault_reply(error: BaseException, request_id: str, is_shared: bool) -> Reply:
+    """What TorchServe itself answers, for a request that is in no dialect."""
+    log_fault(error, request_id)
+    status, message = 503, "Prediction failed"
+    if isinstance(error, MemoryError) or "CUDA" in _text(error):
+        status, message = 507, "Out of resources"
+    elif not is_shared and isinstance(error, ResultError):
+        message = str(error)
+    elif not is_shared:
+        status, message = _prediction_exception(error) or (status, message)
+    body = json.dumps({"code": status, "type": "InternalServerException", "message": message}, indent=2)
+    return Reply(body.encode() + b"\n", JSON_HEADERS, status)
+
+
+def handler_status_reply(status: int, results: Any, phrase: str | None) -> Reply:
+    """The answer where the handler set an error status itself. Its result, if that is text, says why."""
+    result = results[0] if isinstance(results, (list, tuple)) and results else results
+    if isinstance(result, dict):
+        result = result.get("error") or result.get("message")
+    if isinstance(result, (bytes, bytearray)):
+        result = result.decode(errors="replace")
+    return error_reply(status, result if isinstance(result, str) and result else str(phrase or "the handler refused"))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(text in _text(error) for text in _OUT_OF_MEMORY_TEXTS)
+
+
+def log_fault(error: BaseException, request_id: str) -> None:
+    """An exception's text may be a caller's, and TorchServe acts on some lines of a worker's log: so it is quoted."""
+    lines: list[str] = []
+    seen = set()
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen:
+        seen.add(id(cause))
+        lines += ["caused by\n"] if lines else []
+        lines += [*traceback.format_tb(cause.__traceback__), f"{type(cause).__name__}: {_text(cause)[:4000]!r}\n"]
+        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
+    logger.error("Request %s failed:\n%s", request_id, "".join(lines).rstrip())
+
+
+def _prediction_exception(error: Any) -> tuple[int, str] | None:
+    module = sys.modules.get("ts.utils.util")
+    if module is None or not isinstance(error, module.PredictionException):
+        return None
+    code = error.error_code
+    return int(code) if isinstance(code, int) and 200 <= code <= 599 else 500, str(error.message)
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<unprintable>"

@@ -1,0 +1,69 @@
+"""Learns a model's settings and schema from its archive and its handler."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from envelopes._core.errors import ConfigError
+from envelopes._core.settings import Settings
+from envelopes._dialects.model import Model
+from envelopes._schema.schema import ARCHIVE_FILE, Schema, overlaid
+from envelopes._worker.reply_limit import frontend_reply_limit
+from envelopes._worker.row_calls import takes_bare_values
+
+
+def check_unpacked_archive(folder: Path) -> None:
+    """Fails the load on a wrong setting. TorchServe gives an envelope no context until the first request."""
+    manifest = folder / "MAR-INF" / "MANIFEST.json"
+    name = json.loads(manifest.read_bytes())["model"].get("configFile") if manifest.exists() else None
+    config = (yaml.safe_load((folder / name).read_bytes()) if name else None) or {}
+    if read_settings(config).enabled:
+        _schema(config, None, folder)
+
+
+def read_settings(config: Mapping[str, Any]) -> Settings:
+    settings = Settings.read(config.get("envelope"), os.environ)
+    if settings.enabled and config.get("continuousBatching"):
+        raise ConfigError(
+            "continuousBatching cannot run behind an envelope: TorchServe calls the handler again for each token, "
+            "without the request. Set envelope.enabled to false in this model's model-config.yaml"
+        )
+    return settings
+
+
+def load_model(context: Any, handler: object, takes_rows: bool) -> Model:
+    config = context.model_yaml_config or {}
+    settings = read_settings(config)
+    if config.get("sequenceBatching"):  # a second try would advance a sequence twice
+        settings = dataclasses.replace(settings, retry_alone=False)
+    if settings.max_response_bytes is None:
+        settings = dataclasses.replace(settings, max_response_bytes=frontend_reply_limit())
+    properties = context.system_properties
+    folder = properties.get("model_dir")
+    return Model(
+        name=context.model_name,
+        version=str(((context.manifest or {}).get("model") or {}).get("modelVersion", "")),
+        settings=settings,
+        schema=_schema(config, getattr(handler, "schema", None), Path(folder) if folder else None),
+        takes_rows=takes_rows,
+        takes_bare_values=takes_rows and takes_bare_values(handler),
+        batch_size=properties.get("batch_size") or 1,
+    )
+
+
+def _schema(config: Mapping[str, Any], handlers_own: object, folder: Path | None) -> Schema:
+    """model-config.yaml overrides the handler, which overrides the archive's file."""
+    schema = Schema()
+    if folder is not None and (folder / ARCHIVE_FILE).exists():
+        schema = Schema.from_json((folder / ARCHIVE_FILE).read_bytes())
+    if isinstance(handlers_own, Schema):
+        schema = overlaid(schema, handlers_own)
+    section = config.get("envelope") or {}
+    return overlaid(schema, Schema(section.get("inputs"), section.get("outputs")))

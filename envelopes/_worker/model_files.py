@@ -1,0 +1,44 @@
+"""Loads the model file of a tensor handler's archive."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+_SHARED_WITH_BASE_HANDLER = ("model", "device", "mapping", "map_location", "model_pt_path")
+
+
+def load_into(handler: Any, context: Any) -> None:
+    """Sets what BaseHandler's initialize sets. That one needs a model file, and cannot read a .pt2 file."""
+    handler.manifest, handler.model_yaml_config = context.manifest, context.model_yaml_config
+    described = (context.manifest or {}).get("model") or {}
+    serialized = described.get("serializedFile", "")
+    if described.get("modelFile") or serialized.endswith((".pt", ".onnx", ".so")):
+        from ts.torch_handler.base_handler import BaseHandler
+
+        loader = BaseHandler()
+        loader.initialize(context)
+        vars(handler).update({name: getattr(loader, name) for name in _SHARED_WITH_BASE_HANDLER})
+        return
+    handler.device = _device(context.system_properties.get("gpu_id"))
+    if serialized:
+        handler.model_pt_path = os.path.join(context.system_properties["model_dir"], serialized)
+    if serialized.endswith(".pt2"):
+        handler.model = _exported_module(handler.model_pt_path, handler.device)
+
+
+def _device(gpu_id: int | None) -> torch.device:
+    if gpu_id is not None and torch.cuda.is_available():
+        return torch.device("cuda", gpu_id)
+    return torch.device("mps" if gpu_id is not None and torch.backends.mps.is_available() else "cpu")
+
+
+def _exported_module(path: str, device: torch.device) -> Any:
+    program = torch.export.load(path)
+    if device.type != "cpu":
+        from torch.export.passes import move_to_device_pass  # `.to` misses the devices written into the graph
+
+        program = move_to_device_pass(program, device)
+    return program.module()

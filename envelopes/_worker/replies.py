@@ -1,0 +1,50 @@
+"""The last step for a request in a dialect, whichever kind of handler served it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, Callable
+
+from envelopes._core.errors import LimitError
+from envelopes._core.messages import Reply, Request
+from envelopes._core.tensor import Outputs, Tensor
+from envelopes._dialects.model import Model
+from envelopes._schema.enforcement import conforming_outputs
+from envelopes._worker.calls import Job
+from envelopes._worker.faults import fault_reply, handler_status_reply
+
+FormatOutput = Callable[[Outputs[Tensor], Request], Reply]
+
+
+class DialectCalls(ABC):
+    def __init__(self, model: Model, format_output: FormatOutput) -> None:
+        self._model = model
+        self._format_output = format_output
+
+    @abstractmethod
+    def outputs(self, job: Job, part: Any) -> Outputs[Tensor]: ...
+
+    def finish(self, job: Job, part: Any) -> None:
+        exchange, model = job.exchange, self._model
+        status = exchange.status
+        if status >= 400:
+            exchange.answer(handler_status_reply(status, part, exchange.processor.get_response_status_phrase()))
+            return
+        outputs = self.outputs(job, part)
+        if model.gives.specs and not exchange.is_explain:
+            outputs = conforming_outputs(outputs, model.gives)
+        reply = self._format_output(outputs, job.request)
+        check_reply_size(reply.body, model)
+        exchange.answer(reply)
+
+    def failure(self, job: Job, error: BaseException, is_shared: bool) -> Reply:
+        return fault_reply(error, job.exchange.id, getattr(job.request.reply_options, "id", ""), is_shared)
+
+
+def check_reply_size(body: bytes, model: Model) -> None:
+    """TorchServe's own answer to an oversized reply is to kill the worker, and with it the whole batch."""
+    limit = model.settings.max_response_bytes
+    if limit is not None and len(body) > limit:
+        raise LimitError(
+            f"a reply of {len(body):,} bytes", "max_response_bytes, and TorchServe's max_response_size", limit
+        )

@@ -1,0 +1,103 @@
+"""Makes a row handler's rows of a request, and outputs of its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from operator import mul
+from typing import Any, NamedTuple
+
+from envelopes._core.datatypes import DTYPES, python_values
+from envelopes._core.errors import LimitError, quote
+from envelopes._core.json_reader import plain
+from envelopes._core.limits import check_row_count
+from envelopes._core.messages import Request
+from envelopes._core.results import is_dict_of_arrays, output_name, result_tensor, stacked_tensor
+from envelopes._core.settings import Settings
+from envelopes._core.tensor import Outputs, Shape, Tensor, arrived_as_text
+from envelopes._schema.signature import Signature
+
+_LISTS_PER_NUMBER = 4
+_REPEATED_KEYS_PER_ROW = 16
+
+
+class RowGroup(NamedTuple):
+    """The rows of one input. `grid` is their arrangement; None if the whole input is one row."""
+
+    tensor: Tensor
+    grid: Shape | None
+
+    @property
+    def size(self) -> int:
+        return 1 if self.grid is None else math.prod(self.grid)
+
+    @property
+    def row_shape(self) -> Shape:
+        return self.tensor.shape[len(self.grid or ()) :]
+
+
+def row_group(tensor: Tensor, split: bool) -> RowGroup:
+    if tensor.datatype == "BYTES":
+        return RowGroup(tensor, tensor.shape)
+    return RowGroup(tensor, tensor.shape[:1] if split and tensor.shape and tensor.datatype in DTYPES else None)
+
+
+def check_row_cost(groups: Sequence[RowGroup], request: Request, limits: Settings) -> None:
+    """Rows must cost no more than the bytes sent justify: sizes of 1 multiply lists, and every row repeats keys."""
+    check_row_count(sum(group.size for group in groups), limits)
+    repeated_keys = len(request.parameters) * (len(groups) - 1)
+    for group in groups:
+        name, shape = group.tensor.name, group.tensor.shape
+        if len(shape) > 2 and sum(accumulate(shape[:-1], mul)) > _LISTS_PER_NUMBER * math.prod(shape) + limits.max_rows:
+            raise LimitError(f"the count of nested lists in input {quote(name)}", "max_rows", limits.max_rows)
+        repeated_keys += len(request.row_fields.get(name, ())) * (group.size - 1)
+    if repeated_keys > _REPEATED_KEYS_PER_ROW * limits.max_rows:
+        raise LimitError("the count of parameters and extra keys repeated in the rows", "max_rows", limits.max_rows)
+
+
+def bare_values(group: RowGroup) -> list[Any]:
+    tensor = group.tensor
+    array = tensor.numpy()
+    if tensor.datatype == "BYTES":
+        elements: list[Any] = array.ravel().tolist()
+        return [element.decode() for element in elements] if arrived_as_text(tensor) else elements
+    if tensor.datatype not in DTYPES:
+        return [array.tobytes()]
+    values = python_values(array)
+    return [values] if group.grid is None else list(values)
+
+
+def full_rows(group: RowGroup, request: Request) -> list[dict[str, Any]]:
+    """Fresh rows each time, so that a retry sees nothing that the handler did to the last ones."""
+    tensor = group.tensor
+    extra_keys = plain(dict(request.row_fields[tensor.name])) if tensor.name in request.row_fields else {}
+    parameters = plain({**request.parameters, **tensor.parameters}) if request.parameters or tensor.parameters else {}
+    name, datatype, shape = tensor.name, tensor.datatype, (1,) if tensor.datatype == "BYTES" else group.row_shape
+    return [
+        {**extra_keys, "name": name, "shape": list(shape), "datatype": datatype, "data": data, "parameters": parameters}
+        for data in bare_values(group)
+    ]
+
+
+def named_outputs(
+    parts: Sequence[tuple[str, Shape | None, Sequence[Any]]], gives: Signature, stock: bool
+) -> Outputs[Tensor]:
+    """Each part is an input's name, the grid of its rows, and their results."""
+    outputs: Outputs[Tensor] = Outputs({})
+    for position, (name, grid, results) in enumerate(parts):
+        if results and all(_names_outputs(result, results[0], gives, stock) for result in results):
+            columns = {output_name(key): [result[key] for result in results] for key in results[0]}
+        else:
+            columns = {name if name in gives.by_name else gives.name_at(position, name): list(results)}
+        for key, values in columns.items():
+            while key in outputs:
+                key = f"{name}.{key}"
+            outputs[key] = result_tensor(key, values[0]) if grid is None else stacked_tensor(key, values, grid)
+    return outputs
+
+
+def _names_outputs(result: Any, first: Any, gives: Signature, stock: bool) -> bool:
+    if type(result) is list or not isinstance(result, Mapping) or result.keys() != first.keys():
+        return False
+    return (bool(result) and result.keys() == gives.by_name.keys()) or (not stock and is_dict_of_arrays(result))

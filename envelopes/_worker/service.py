@@ -1,0 +1,105 @@
+"""Serves TorchServe's batches for one loaded model: parses, batches and answers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any, Callable
+
+from envelopes._core.errors import LimitError, RequestError
+from envelopes._core.messages import Message, Request
+from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._dialects.model import Model
+from envelopes._schema.enforcement import conforming_inputs
+from envelopes._worker.batcher import Batcher, RunToEnd, grouped
+from envelopes._worker.calls import Job
+from envelopes._worker.describing import description, schema_reply
+from envelopes._worker.exchange import Exchange, exchanges_of
+from envelopes._worker.faults import FAULTS, fault_reply
+from envelopes._worker.plain_calls import PlainCalls
+from envelopes._worker.row_calls import HandleFunction, RowCalls
+from envelopes._worker.tensor_calls import TensorCalls
+
+
+class Service:
+    """`handle` is a row handler's entry point, or what describes a tensor handler."""
+
+    def __init__(
+        self,
+        model: Model,
+        parse_input: Callable[[Message], Request | None],
+        calls: RowCalls | TensorCalls,
+        handle: HandleFunction,
+        passes_the_unreadable: bool,
+    ) -> None:
+        self._model = model
+        self._parse_input = parse_input
+        self._calls = calls
+        self._handle = handle
+        self._plain_calls = PlainCalls(handle, model)
+        self._passes_the_unreadable = passes_the_unreadable and model.takes_rows
+
+    async def serve(self, rows: Sequence[Any], context: Any, run_to_end: RunToEnd | None) -> list[bytes]:
+        model = self._model
+        exchanges = exchanges_of(rows, context)
+        batcher = Batcher(context, model.settings.retry_alone, run_to_end)
+        jobs = []
+        for exchange in exchanges:
+            try:
+                if not exchange.is_describe:
+                    jobs.append(self._job(exchange))
+                elif exchange.headers.get(DIALECT_HEADER) == SCHEMA_QUERY:
+                    exchange.answer(schema_reply(model))
+                elif exchange.row:
+                    jobs.append(self._job(exchange))
+                else:
+                    exchange.answer(await description(exchange, self._handle, model, batcher.invoke))
+            except FAULTS as error:
+                fault = RequestError("the JSON is nested too deeply") if isinstance(error, RecursionError) else error
+                exchange.carry_trace_headers()
+                exchange.answer(fault_reply(fault, exchange.id))
+                batcher.failed.append(exchange)
+        for call in grouped(jobs, model.settings.max_call_rows):
+            await batcher.call(call)
+        if batcher.failed:
+            self._raise_if_unheard(batcher.failed[0], exchanges)
+        return [exchange.body for exchange in exchanges]
+
+    def _job(self, exchange: Exchange) -> Job:
+        model = self._model
+        request = self._request(exchange)
+        if request is None:
+            if not model.takes_rows:
+                raise RequestError("the request is in no format that this model reads")
+            return self._plain_calls.job(exchange)
+        exchange.carry_trace_headers()
+        if "describe" in exchange.headers:
+            exchange.ignore_describe()
+        if model.takes.specs and request.rows is None:
+            request = request._replace(inputs=conforming_inputs(request.inputs, model.takes))
+        return self._calls.job(exchange, request)
+
+    def _request(self, exchange: Exchange) -> Request | None:
+        model = self._model
+        if model.takes_rows and exchange.is_workflow_step(model.name):
+            return None
+        may_pass = self._passes_the_unreadable and DIALECT_HEADER not in exchange.headers
+        if may_pass and exchange.is_form():
+            return None
+        try:
+            message = exchange.message(model.settings.max_request_bytes)
+        except RequestError as error:
+            if may_pass and not isinstance(error, LimitError):
+                return None
+            raise
+        return self._parse_input(message)
+
+    def _raise_if_unheard(self, failed: Exchange, exchanges: Sequence[Exchange]) -> None:
+        """Workflows and TorchServe's own gRPC service take any reply for a success, unless the whole batch fails."""
+        if all(exchange.is_workflow_step(self._model.name) or exchange.is_from_grpc() for exchange in exchanges):
+            from ts.utils.util import PredictionException
+
+            if len(exchanges) > 1:
+                raise PredictionException("Prediction failed", 503)
+            error = json.loads(failed.body)
+            raise PredictionException(error.get("error") or error["message"], failed.status)

@@ -1,0 +1,91 @@
+"""`TensorHandler`, the short way to write a handler."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from abc import abstractmethod
+from typing import Any, Callable
+
+from envelopes._schema.schema import Schema
+from envelopes._worker.envelope import AutoEnvelope, PredictsTensors
+from envelopes._worker.warm_up import bind_and_warm_up
+
+
+class TensorHandler(PredictsTensors):
+    """Subclass it and write `predict`. It speaks every dialect, with or without a `service_envelope`.
+
+    `initialize(context)`, `self.device`, `self.model` and `self.context` are as in TorchServe's BaseHandler.
+    """
+
+    schema: Schema | None = None
+    model: Any = None
+    device: Any = None
+    context: Any = None
+    manifest: Any = None
+    mapping: Any = None
+    initialized = False
+
+    __envelope: AutoEnvelope | None = None
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        handler = super().__new__(cls)
+        initialize = handler.initialize
+
+        # Settings are checked, and the example is run, after the subclass's initialize, whether or not that calls ours.
+        @functools.wraps(initialize)
+        def initialize_and_warm_up(context: Any) -> None:
+            handler.context = context
+            initialize(context)
+            bind_and_warm_up(handler.__own_envelope(), context)
+
+        vars(handler)["initialize"] = initialize_and_warm_up
+        return handler
+
+    def initialize(self, context: Any) -> None:
+        """Picks the device, and loads the archive's model if it has one."""
+        from envelopes._worker.model_files import load_into
+
+        load_into(self, context)
+        self.initialized = True
+
+    @abstractmethod
+    def predict(self, *arguments: Any, **keywords: Any) -> Any:
+        """Takes `(inputs)` or `(inputs, parameters)`: dicts of arrays and of plain values. Returns the outputs."""
+
+    def explain(self, inputs: dict[str, Any], parameters: dict[str, Any]) -> Any:
+        """Answers the explain routes, with or without `parameters` as `predict` does. The default predicts."""
+        return self._call(inputs, parameters, False, self.context)
+
+    def describe_handle(self) -> dict[str, Any] | None:
+        """What TorchServe's describe call returns. None gives the v2 metadata."""
+        return None
+
+    def handle(self, data: Any, context: Any) -> Any:
+        return self.__own_envelope().handle(data, context)
+
+    def _call(self, inputs: dict[str, Any], parameters: dict[str, Any], explain: bool, context: Any) -> Any:
+        self.context = context
+        method: Callable[..., Any] = self.explain if explain else self.predict
+        return method(inputs, parameters) if _takes_parameters(getattr(method, "__func__", method)) else method(inputs)
+
+    def _describe(self, rows: Any, context: Any) -> list[Any]:
+        return [self.describe_handle()]
+
+    def _overrides_handle(self) -> bool:
+        return type(self).handle is not TensorHandler.handle
+
+    def __own_envelope(self) -> AutoEnvelope:
+        if self.__envelope is None:
+            self.__envelope = AutoEnvelope(self.handle)
+            self.__envelope._steps_aside = False  # an overridden handle ends up here
+        return self.__envelope
+
+
+@functools.lru_cache(maxsize=16)
+def _takes_parameters(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind("self", "inputs", "parameters")
+    except TypeError:
+        return False
+    return True

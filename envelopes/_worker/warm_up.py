@@ -1,0 +1,36 @@
+"""Runs a schema's example once at load, so that the first caller does not pay for lazy start-up."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from envelopes._codecs import v2
+from envelopes._dialects.auto import DIALECT_HEADER
+from envelopes._worker.envelope import Envelope
+from envelopes._worker.faults import logger
+
+
+def bind_and_warm_up(envelope: Envelope, context: Any) -> None:
+    envelope._bind(context)
+    example, config = envelope._model.schema.example, context.model_yaml_config or {}
+    # A sequence would count the example as a step, and an async worker's loop does not run yet.
+    if not example or envelope._steps_aside or envelope._is_awaited or config.get("sequenceBatching"):
+        return
+    from ts.context import RequestProcessor
+
+    body, headers = v2.write_request(example.values(), binary=True)
+    processor = RequestProcessor({**headers, DIALECT_HEADER: "oip", "explain": "False"})
+    kept = copy.copy(vars(context))
+    context.request_ids, context.request_processor, context.cl_socket = {0: "warm-up"}, [processor], _Nowhere()
+    try:
+        (reply,) = envelope.handle([{"body": bytearray(body)}], context)
+    finally:
+        vars(context).update(kept)
+    if processor.get_response_status_code() >= 400:
+        logger.warning("The schema's example failed in warm-up: %r", reply)
+
+
+class _Nowhere:
+    def sendall(self, frame: bytes) -> None:
+        """Streamed chunks of the example have no caller."""

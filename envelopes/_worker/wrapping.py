@@ -1,0 +1,44 @@
+"""`wrap`, by which one row handler takes a dialect without a server-wide setting."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from envelopes._core.errors import ConfigError, quote
+from envelopes._worker.envelope import DIALECTS, Envelope, SelfEnveloped
+from envelopes._worker.row_calls import HandleFunction
+from envelopes._worker.warm_up import bind_and_warm_up
+
+
+def wrap(handler: Any, dialect: str | type[Envelope] = "auto") -> HandleFunction:
+    """A `handle` function for a handler's module: `handle = envelopes.wrap(MyHandler)`.
+
+    `handler` is a handler class, an instance or a function. `dialect` is a built-in one's name, or a subclass of
+    `Envelope`. It takes the place of the server's `service_envelope` for this model.
+    """
+    if isinstance(dialect, str) and dialect not in DIALECTS:
+        raise ConfigError(f"the dialect {quote(dialect)} is not one of {', '.join(DIALECTS)}")
+    return _Wrapped(handler, DIALECTS[dialect] if isinstance(dialect, str) else dialect)
+
+
+class _Wrapped(SelfEnveloped):
+    def __init__(self, handler: Any, dialect: type[Envelope]) -> None:
+        self._handler = handler
+        self._dialect = dialect
+        self._envelope: Envelope | None = None
+
+    def __call__(self, data: Any, context: Any) -> Any:
+        if self._envelope is None:
+            self._envelope = self._load(context)
+        return None if data is None else self._envelope.handle(data, context)
+
+    def _load(self, context: Any) -> Envelope:
+        handler = self._handler() if isinstance(self._handler, type) else self._handler
+        envelope = self._dialect(getattr(handler, "handle", handler))
+        if hasattr(handler, "handle"):
+            handler.initialize(context)
+        else:
+            handler(None, context)
+        if not isinstance(handler, SelfEnveloped) and self._dialect in DIALECTS.values():
+            bind_and_warm_up(envelope, context)
+        return envelope
