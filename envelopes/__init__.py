@@ -6,6 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from envelopes._client.client import Client as Client
+    from envelopes._client.errors import ClientError as ClientError
     from envelopes._core.errors import RequestError as RequestError
     from envelopes._core.messages import Message as Message
     from envelopes._core.messages import Reply as Reply
@@ -28,6 +30,8 @@ __version__ = "0.1.0"
 # Imported on first use, so that the command line starts without numpy.
 _HOMES = {
     "AutoEnvelope": "_worker.envelope",
+    "Client": "_client.client",
+    "ClientError": "_client.errors",
     "Envelope": "_worker.envelope",
     "Message": "_core.messages",
     "OipEnvelope": "_worker.envelope",

@@ -12,7 +12,7 @@ from envelopes._core.json_reader import plain
 from envelopes._core.limits import check_row_count
 from envelopes._core.messages import Request
 from envelopes._core.results import json_tensor, snapshot
-from envelopes._core.tensor import Outputs, Tensor, is_array
+from envelopes._core.tensor import Outputs, Shape, Tensor, is_array
 from envelopes._dialects.model import Model
 from envelopes._worker.calls import Invoke, Job, WrongCount
 from envelopes._worker.exchange import Exchange
@@ -78,6 +78,7 @@ class RowCalls(DialectCalls):
         if job.request.rows is not None and (not gives.specs or gives.is_document or job.exchange.is_explain):
             name = gives.name_at(0, _LONE_OUTPUT)
             return Outputs({name: json_tensor(name, part, (len(part),), nan_literals=True)})
+        parts: list[tuple[str, Shape | None, Any]]
         if job.request.rows is not None:
             parts = [(_LONE_OUTPUT, (len(part),), part)]
         elif len(part) == job.size:
@@ -113,7 +114,7 @@ class RowCalls(DialectCalls):
     def _rows(self, job: Job, keep_untouched: bool) -> list[Any]:
         request = job.request
         if request.rows is not None:
-            return plain(list(request.rows)) if keep_untouched else list(request.rows)  # type: ignore[no-any-return]
+            return plain(list(request.rows)) if keep_untouched else list(request.rows)
         if self._model.takes_bare_values:
             return [value for group in job.payload for value in bare_values(group)]
         return [row for group in job.payload for row in full_rows(group, request)]
