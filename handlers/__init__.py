@@ -1,0 +1,1 @@
+"""Example handlers, with the code that trains, packs and calls them."""
