@@ -24,6 +24,8 @@ from envelopes._worker.wrapping import wrap
 
 __all__ = ["LocalModel", "message"]
 
+_PREDICTIONS_ROUTE = {"explain": "False", "url_path": ""}  # what TorchServe adds to the headers there
+
 
 def message(body: Any, headers: Mapping[str, str] | None = None, id: str = "") -> Message:
     """A request for `LocalModel`. A `str` is sent as UTF-8, and whatever is neither that nor bytes as JSON."""
@@ -77,7 +79,7 @@ class LocalModel:
         """One TorchServe batch. A reply's body starts with any chunks that were streamed to its caller."""
         context = self._context
         ids = {index: one.id or str(uuid.uuid4()) for index, one in enumerate(messages)}
-        processors = [RequestProcessor({"explain": "False", **one.headers}) for one in messages]
+        processors = [RequestProcessor({**_PREDICTIONS_ROUTE, **one.headers}) for one in messages]
         socket = _ChunkRecorder()
         context.request_ids, context.request_processor, context.cl_socket = ids, processors, socket
         context.metrics = MetricsStore(ids, context.model_name)

@@ -10,6 +10,7 @@ from envelopes._core.compression import is_zlib
 from envelopes._core.errors import LimitError, RequestError
 from envelopes._core.messages import JSON, Message, Reply, Request
 from envelopes._core.tensor import Outputs, Tensor
+from envelopes._core.values import is_list
 from envelopes._dialects import oip, sagemaker, tfserving
 from envelopes._dialects.json_bodies import UNLABELLED, is_json_type, json_message, lazy_document
 from envelopes._dialects.model import Model
@@ -91,6 +92,9 @@ def _parse_other_json(document: Any, message: Message, model: Model, preferred: 
     if takes.is_document or takes.translator or message.media_type == takes.media_type == "text/plain":
         if takes.is_document or not on_protocol_route:
             return sagemaker.parse(message, model)
+    names_the_inputs = type(document) is dict and takes.specs and document.keys() == takes.by_name.keys()
+    if not on_protocol_route and (is_list(document) or names_the_inputs):
+        return sagemaker.from_document(document, message, model)
     has_inputs = type(document) is dict and "inputs" in document and "inputs" not in takes.by_name
     if preferred == "oip" and not (has_inputs and _is_columnar(document["inputs"])):
         return oip.from_frame(document, NO_BINARY, message, model)

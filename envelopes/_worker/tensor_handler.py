@@ -27,9 +27,11 @@ class TensorHandler(PredictsTensors):
     initialized = False
 
     __envelope: AutoEnvelope | None = None
+    __takes_parameters: dict[bool, bool]  # by whether the method is explain
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         handler = super().__new__(cls)
+        handler.__takes_parameters = {}
         initialize = handler.initialize
 
         # Settings are checked, and the example is run, after the subclass's initialize, whether or not that calls ours.
@@ -67,7 +69,9 @@ class TensorHandler(PredictsTensors):
     def _call(self, inputs: dict[str, Any], parameters: dict[str, Any], explain: bool, context: Any) -> Any:
         self.context = context
         method: Callable[..., Any] = self.explain if explain else self.predict
-        return method(inputs, parameters) if _takes_parameters(getattr(method, "__func__", method)) else method(inputs)
+        if explain not in self.__takes_parameters:
+            self.__takes_parameters[explain] = _takes_two_arguments(method)
+        return method(inputs, parameters) if self.__takes_parameters[explain] else method(inputs)
 
     def _describe(self, rows: Any, context: Any) -> list[Any]:
         return [self.describe_handle()]
@@ -82,10 +86,9 @@ class TensorHandler(PredictsTensors):
         return self.__envelope
 
 
-@functools.lru_cache(maxsize=16)
-def _takes_parameters(function: Callable[..., Any]) -> bool:
+def _takes_two_arguments(method: Callable[..., Any]) -> bool:
     try:
-        inspect.signature(function).bind("self", "inputs", "parameters")
+        inspect.signature(method).bind("inputs", "parameters")
     except TypeError:
         return False
     return True

@@ -1,0 +1,94 @@
+import numpy as np
+import pandas as pd
+import pytest
+from support.wire import CSV, Echo, error, predicting
+
+from envelopes import Schema
+from envelopes.testing import LocalModel
+
+TABLE = pd.DataFrame({"age": [30], "height": [1.5], "city": ["Oslo"]})
+COLUMNS = LocalModel(predicting(lambda inputs, _: inputs, Schema.from_samples(TABLE, TABLE)))
+MATRIX = LocalModel(Echo)
+AS_JSON = {**CSV, "Accept": "application/json"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "age,height,city\n31,1.75,Köln\n",
+        "31,1.75,Köln",
+        "\ufeffage,height,city\r\n\r\n31,1.75,Köln\r\n,,\r\n",
+        '"age","height","city"\n"31","1.75","Köln"\n',
+        "age;height;city\n31;1.75;Köln\n",
+        "31\t1.75\tKöln\n",
+        "People, 2024\n\nage,height,city\n31,1.75,Köln\n",
+        " City , AGE, Height\nKöln, 31, 1.75\n",
+        ",age,height,city\n0,31,1.75,Köln\n",
+        "age,height,city\r31,1.75,Köln\r",
+        "sep=;\nage;height;city\n31;1.75;Köln\n",
+    ],
+)
+def test_tables_as_people_save_them(text):
+    assert COLUMNS.send(text, CSV).body.decode() == "age,height,city\n31,1.75,Köln\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("age,height,city\n\n31,tall,Oslo\n", "row 3, column 2 ('height'): 'tall' is not a number"),
+        ("age;height;city\n31;1,75;Oslo\n", "decimal point"),
+        ("age,height\n31,1.75\n", "lacks column 'city'"),
+        ("age,height,city,shoe\n31,1.75,Oslo,44\n", "'shoe' is unknown"),
+        ("31,1.75\n", "row 1 has 2 cells"),
+        ('age,height,city\n31,1.75,"Oslo\n', "quotes"),
+        ("age,height,city\n", "no rows"),
+        ("31,1.75,Köln".encode("cp1252"), "save it as UTF-8"),
+    ],
+)
+def test_a_bad_table_names_the_cause(text, words):
+    assert words in error(COLUMNS.send(text, CSV), 400)
+
+
+def test_a_charset_in_the_content_type_is_used():
+    assert (
+        "Köln"
+        in COLUMNS.send(
+            "31,1.75,Köln".encode("cp1252"), {"Content-Type": "text/csv; charset=windows-1252"}
+        ).body.decode()
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "matrix"),
+    [
+        ("1", [[1]]),
+        ("1,2", [[1, 2]]),
+        ("1\n2\n", [[1], [2]]),
+        ("1;2.5\n3;4", [[1, 2.5], [3, 4]]),
+        ("+1,.5", [[1, 0.5]]),
+        ("a,b", [["a", "b"]]),
+    ],
+)
+def test_without_columns_csv_is_always_a_matrix(text, matrix):
+    assert MATRIX.send(text, AS_JSON).json() == matrix
+
+
+def test_a_header_without_columns_in_the_schema_is_refused():
+    assert "no title or header" in error(MATRIX.send("a,b\n1,2\n", CSV), 400)
+
+
+def test_large_matrices_round_trip():
+    matrix = np.random.default_rng(0).standard_normal((40, 50), "float32")
+    text = "\n".join(",".join(map(str, row)) for row in matrix)
+    assert np.array_equal(np.loadtxt(MATRIX.send(text, CSV).body.splitlines(), "float32", delimiter=","), matrix)
+
+
+def test_text_stays_text_in_a_spreadsheet():
+    model = LocalModel(predicting(lambda inputs, _: [["=1+1", "-5", 'a,"b"\n']]))
+    assert model.send("1", CSV).body == b'\'=1+1,-5,"a,""b""\n"\n'
+
+
+def test_outputs_that_are_no_table_fall_to_the_next_type():
+    model = LocalModel(predicting(lambda inputs, _: np.zeros((1, 2, 2), int)))
+    assert model.send("1", CSV).json() == [[[0, 0], [0, 0]]]
+    assert "not rows by columns" in error(model.send("1", {**CSV, "Accept": "text/csv"}), 406)

@@ -1,0 +1,67 @@
+"""Requests as a client writes them, made without the project's codec."""
+
+import io
+import json
+
+import numpy as np
+
+from envelopes import TensorHandler
+from envelopes.testing import message
+
+JSON = {"Content-Type": "application/json"}
+CSV = {"Content-Type": "text/csv"}
+NPY = {"Content-Type": "application/x-npy"}
+
+
+class Echo(TensorHandler):
+    def predict(self, inputs):
+        return inputs
+
+
+def predicting(function, schema=None):
+    """A tensor handler made of `function(inputs, parameters)`."""
+    return type("Handler", (TensorHandler,), {"schema": schema, "predict": lambda self, *given: function(*given)})
+
+
+def per_row(function):
+    """A row handler made of `function(row)`."""
+    return lambda rows, context: rows and [function(row) for row in rows]
+
+
+def entry(name, data, shape=None, datatype="FP32", **extra):
+    return {"name": name, "shape": [len(data)] if shape is None else shape, "datatype": datatype, "data": data, **extra}
+
+
+def v2(*entries, headers=None, **fields):
+    return message({"inputs": entries, **fields}, headers)
+
+
+def v2_binary(name, raw, shape, datatype, **fields):
+    sized = {"name": name, "shape": shape, "datatype": datatype, "parameters": {"binary_data_size": len(raw)}}
+    head = json.dumps({"inputs": [sized], **fields}).encode()
+    return message(head + raw, {"Inference-Header-Content-Length": str(len(head))})
+
+
+def npy(array, **options):
+    file = io.BytesIO()
+    np.save(file, array, **options)
+    return file.getvalue()
+
+
+def status_of(reply):
+    return getattr(reply, "status_code", None) or reply.status
+
+
+def outputs(reply):
+    assert status_of(reply) == 200, reply.json()
+    return reply.json()["outputs"]
+
+
+def data(reply):
+    (output,) = outputs(reply)
+    return output["data"]
+
+
+def error(reply, status):
+    assert status_of(reply) == status, getattr(reply, "text", reply)
+    return reply.json()["error"]
