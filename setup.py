@@ -16,7 +16,7 @@ EXTRAS = {
         "protobuf>=4.25",
         "prometheus-client",
     ],
-    "huggingface": ["transformers>=4.40", "pillow"],
+    "huggingface": ["transformers>=4.40", "huggingface-hub", "pillow>=10"],
 }
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
 EXTRAS["test"] = [

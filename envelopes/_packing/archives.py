@@ -45,3 +45,12 @@ def _read(path: Path, root: Path | zipfile.Path) -> Archive:
     section = config.get("envelope") or {}
     schema = overlaid(stored, Schema(section.get("inputs"), section.get("outputs")))
     return Archive(path, model["modelName"], str(model.get("modelVersion", "1.0")), model["handler"], config, schema)
+
+
+def archives_in(store: Path) -> list[Path]:
+    """The .mar files and unpacked archives of a model store."""
+    return sorted(
+        path
+        for path in store.iterdir()
+        if not path.name.startswith(".") and (path.suffix.lower() == ".mar" or (path / MANIFEST).is_file())
+    )

@@ -1,0 +1,1 @@
+"""Calls a server that speaks KServe v2."""

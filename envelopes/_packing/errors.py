@@ -1,0 +1,7 @@
+"""What stops a model from being packed."""
+
+from __future__ import annotations
+
+
+class PackError(ValueError):
+    """Its text is one line that says what to do."""

@@ -1,0 +1,35 @@
+"""What `pack` tells the process that tries the model, and what it hears back."""
+
+from __future__ import annotations
+
+import base64
+import json
+from typing import Any, NamedTuple
+
+from envelopes._client.input_files import InputFile
+
+
+class Plan(NamedTuple):
+    name: str
+    batch_size: int
+    kind: str  # "handler", or the value of a `sources.Kind`
+    details: dict[str, Any]  # the handler's module and attribute, the model's file, or a Hugging Face recipe
+    samples: list[InputFile]
+
+    def to_json(self) -> str:
+        samples = [[*sample[:-1], base64.b64encode(sample.body).decode()] for sample in self.samples]
+        return json.dumps({**self._asdict(), "samples": samples})
+
+    @classmethod
+    def from_json(cls, text: str) -> Plan:
+        fields = json.loads(text)
+        samples = [
+            InputFile(label, name, kind, base64.b64decode(body)) for label, name, kind, body in fields["samples"]
+        ]
+        return cls(**{**fields, "samples": samples})
+
+
+class Findings(NamedTuple):
+    settings: dict[str, Any]  # for the `envelope:` section
+    notes: list[str]
+    ran_sample: bool

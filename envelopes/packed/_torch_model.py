@@ -1,0 +1,129 @@
+"""Serves a `torch.export` program or a TorchScript module.
+
+Its recipe holds:
+
+- `args` and `kwargs`: the call, as trees of `{"tensor": input}`, `{"value": input}` (a Python number, string or list),
+  `{"constant": json}`, `{"list": [...]}`, `{"tuple": [...]}` and `{"dict": [[key, tree], ...]}`
+- `axes`: `{"input", "axis", "min", "max", "symbol"}` for each variable axis; axes of one symbol have one size
+- `table_sizes`: for each input that indexes an embedding table, that table's length
+- `imports`: modules that register the types of the program's outputs
+"""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from envelopes._core.datatypes import Array, python_values
+from envelopes._core.errors import RequestError
+from envelopes._core.tensor import Outputs, Tensor
+from envelopes._worker.tensor_handler import TensorHandler
+from envelopes.packed._texts import decoded
+
+# The model ran its sample when it was packed, so these complaints of torch's are about the request.
+_MISFITS = re.compile(
+    r"^(?:\w+Error: )?("
+    r"Guard failed: .*|Expected input at .*|index out of range in self|index -?\d+ is out of bounds .*"
+    r"|The size of tensor a .* must match .*|Sizes of tensors must match .*|mat1 and mat2 shapes cannot .*"
+    r"|shape '.*' is invalid for input of size .*|cannot reshape tensor of 0 elements .*"
+    r"|Calculated padded input size .*|Given input size: .* too small)",
+    re.MULTILINE,
+)
+
+
+class TorchModel(TensorHandler):
+    def __init__(self, recipe: Mapping[str, Any]) -> None:
+        self._recipe = recipe
+
+    def initialize(self, context: Any) -> None:
+        for module in self._recipe["imports"]:
+            importlib.import_module(module)
+        super().initialize(context)
+
+    def predict(self, inputs: dict[str, Array]) -> Outputs[Any]:
+        self._check_axes(inputs)
+        self._check_indices(inputs)
+        args = [self._built(tree, inputs) for tree in self._recipe["args"]]
+        kwargs = {key: self._built(tree, inputs) for key, tree in self._recipe["kwargs"].items()}
+        try:
+            with torch.inference_mode():
+                return named_outputs(self.model(*args, **kwargs))
+        except (AssertionError, IndexError, RuntimeError) as error:
+            if misfit := _MISFITS.search(str(error)):
+                shapes = ", ".join(f"{name!r} {list(array.shape)}" for name, array in inputs.items())
+                raise RequestError(f"the model cannot take {shapes}: {misfit[1]}") from error
+            raise
+
+    def _check_axes(self, inputs: Mapping[str, Array]) -> None:
+        first_of_symbol: dict[str, tuple[str, int, int]] = {}
+        for rule in self._recipe["axes"]:
+            name, axis, least, most = rule["input"], rule["axis"], rule["min"], rule["max"]
+            size = inputs[name].shape[axis]
+            other, other_axis, other_size = first_of_symbol.setdefault(rule["symbol"], (name, axis, size))
+            if size < least:
+                problem = f"the model was exported for at least {least}"
+            elif most is not None and size > most:
+                problem = f"the model was exported for at most {most}"
+            elif size != other_size:
+                problem = f"it must equal the {other_size} of {other!r} on axis {other_axis}"
+            else:
+                continue
+            raise RequestError(f"input {name!r} has size {size} on axis {axis}; {problem}")
+
+    def _check_indices(self, inputs: Mapping[str, Array]) -> None:
+        """On a GPU an index past its table would leave the device unusable for every later request."""
+        for name, length in self._recipe["table_sizes"].items():
+            ids = inputs[name]
+            for id in (int(ids.min()), int(ids.max())) if ids.size else ():
+                if not 0 <= id < length:
+                    raise RequestError(
+                        f"input {name!r} holds {id}, which is out of the range of ids, 0 to {length - 1}"
+                    )
+
+    def _built(self, tree: Mapping[str, Any], inputs: Mapping[str, Array]) -> Any:
+        ((kind, content),) = tree.items()
+        if kind == "tensor":
+            return Tensor(content, inputs[content]).torch().to(self.device)
+        if kind == "value":
+            array = inputs[content]
+            if array.dtype == object:
+                return np.array(decoded(content, array), object).reshape(array.shape).tolist()
+            return python_values(array)
+        if kind == "dict":
+            return {key: self._built(item, inputs) for key, item in content}
+        if kind == "constant":
+            return content
+        items = [self._built(item, inputs) for item in content]
+        return tuple(items) if kind == "tuple" else items
+
+
+def named_outputs(result: Any) -> Outputs[Any]:
+    """Keys and fields name outputs, joined by dots where they nest. A position with no name is `output-<i>`."""
+    outputs: Outputs[Any] = Outputs({})
+    for path, value in _leaves(result, ()):
+        first, *rest = path or (0,)
+        outputs[".".join([first if isinstance(first, str) else f"output-{first}", *map(str, rest)])] = value
+    return outputs
+
+
+def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(value, Mapping):
+        children = list(value.items())
+    elif isinstance(value, tuple) or (isinstance(value, list) and any(map(_holds_tensors, value))):
+        children = list(zip(getattr(value, "_fields", range(len(value))), value))
+    else:
+        children = []
+        if value is not None:
+            yield path, value
+    for key, child in children:
+        yield from _leaves(child, (*path, key))
+
+
+def _holds_tensors(value: Any) -> bool:
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, (list, tuple)) else ()
+    return isinstance(value, torch.Tensor) or any(map(_holds_tensors, items))
