@@ -1,0 +1,1 @@
+"""The full protocols, over REST and gRPC, in front of one TorchServe."""

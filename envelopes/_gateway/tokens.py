@@ -1,0 +1,30 @@
+"""The tokens in a TorchServe's key_file.json."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+INFERENCE, MANAGEMENT, RENEWAL = "inference", "management", "API"
+
+
+class Tokens:
+    """Empty while there is no file, which is how a TorchServe without token authorisation looks."""
+
+    def __init__(self, key_file: Path) -> None:
+        self._key_file = key_file
+        self._keys: dict[str, str] = {}
+        self.reload()
+
+    def reload(self) -> None:
+        try:
+            self._keys = {kind: str(entry["key"]) for kind, entry in json.loads(self._key_file.read_bytes()).items()}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            pass  # absent or half written: the next refusal reads it again
+
+    def headers(self, kind: str) -> list[tuple[str, str]]:
+        return [("Authorization", f"Bearer {self._keys[kind]}")] if kind in self._keys else []
+
+
+def is_token_refusal(status: int, body: bytes) -> bool:
+    return status == 400 and b'"type": "InvalidKeyException"' in body

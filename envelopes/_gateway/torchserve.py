@@ -1,0 +1,176 @@
+"""The one interface through which the gateway reaches TorchServe."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote as percent_encoded
+
+from envelopes._core.errors import ConfigError
+from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._gateway.connections import Answer, Connections
+from envelopes._gateway.errors import Refusal, error_text
+from envelopes._gateway.headers import Headers
+from envelopes._gateway.tokens import INFERENCE, MANAGEMENT, RENEWAL, Tokens, is_token_refusal
+from envelopes._schema.schema import Schema
+
+_MANAGEMENT_SECONDS = 10
+_DESCRIBE_SECONDS = 60  # a describe call waits in the model's queue
+_REGISTER_SECONDS = 3600  # the nodes' own startupTimeout ends it sooner
+
+
+class Addresses(NamedTuple):
+    inference: str
+    management: str
+    key_file: Path
+    metrics: str | None = None
+
+
+class Registration(NamedTuple):
+    """What TorchServe says about one version of a model."""
+
+    name: str
+    version: str
+    batch_size: int = 1
+    workers: frozenset[str] = frozenset()
+    has_live_worker: bool = False
+    timeout_seconds: float = 0  # the longest that restarting a worker, and then one call, may take
+
+
+class TokenRefused(Refusal):
+    def __init__(self) -> None:
+        super().__init__(503, "TorchServe wants a token; give its key_file.json to envelopes serve with --key-file")
+
+
+def segment(text: str) -> str:
+    """One path segment. TorchServe takes any management path that holds `/token` for a request to renew a token."""
+    encoded = percent_encoded(text, safe="", errors="replace")
+    return "%74" + encoded[1:] if encoded.startswith("token") else encoded
+
+
+class TorchServe:
+    def __init__(self, addresses: Addresses) -> None:
+        self._ports = {INFERENCE: Connections(addresses.inference), MANAGEMENT: Connections(addresses.management)}
+        self._metrics = Connections(addresses.metrics) if addresses.metrics else None
+        self._tokens = Tokens(addresses.key_file)
+        self._renewing = asyncio.Lock()
+
+    async def infer(self, target: str, headers: Headers, body: bytes, patience: float, method: str = "POST") -> Answer:
+        """`target` must come from the catalogue: TorchServe decodes a path before it splits it."""
+        return await self._request(INFERENCE, method, target, headers, body, patience)
+
+    async def model_names(self) -> list[str]:
+        return await self._names("models", "modelName")
+
+    async def workflow_names(self) -> list[str]:
+        return await self._names("workflows", "workflowName")
+
+    async def registrations(self, name: str) -> list[Registration]:
+        """Every version of a model, its default first; none if it has just been removed."""
+        try:
+            described = await self._manage("GET", f"/models/{segment(name)}/all")
+            if len(described) > 1:
+                (default,) = await self._manage("GET", f"/models/{segment(name)}")
+                described.sort(key=lambda entry: entry["modelVersion"] != default["modelVersion"])
+        except Refusal as refusal:
+            if refusal.status == 404:
+                return []
+            raise
+        return [_registration(name, entry) for entry in described]
+
+    async def schema(self, name: str, version: str) -> Schema:
+        """Asked for by a describe call, which TorchServe never batches: a bare handler may well fail on it."""
+        target = f"/models/{segment(name)}/{segment(version)}?customized=true"
+        answer = await self._request(
+            MANAGEMENT, "GET", target, [(DIALECT_HEADER, SCHEMA_QUERY)], b"", _DESCRIBE_SECONDS
+        )
+        if answer.headers.get(DIALECT_HEADER) == SCHEMA_QUERY:
+            return _schema(json.loads(answer.body)[0]["customizedMetadata"])
+        if answer.status == 404 or b"has no worker to serve" in answer.body or b"Worker died" in answer.body:
+            raise Refusal(answer.status, error_text(answer.status, answer.body))
+        return Schema()  # no envelope there
+
+    async def set_default(self, name: str, version: str) -> None:
+        await self._manage("PUT", f"/models/{segment(name)}/{segment(version)}/set-default")
+
+    async def register_workflow(self, file_name: str) -> None:
+        await self._manage("POST", f"/workflows?url={segment(file_name)}", _REGISTER_SECONDS)
+
+    async def own_metrics(self) -> bytes:
+        """TorchServe's and the handlers' Prometheus metrics, where they are on."""
+        if self._metrics is None:
+            return b""
+        try:
+            answer = await self._metrics.request("GET", "/metrics", [], b"", _MANAGEMENT_SECONDS)
+        except Refusal:
+            return b""
+        return answer.body if answer.status == 200 else b""
+
+    async def close(self) -> None:
+        for connections in filter(None, (*self._ports.values(), self._metrics)):
+            await connections.close()
+
+    async def _names(self, collection: str, key: str) -> list[str]:
+        names: list[str] = []
+        token = "0"
+        while token:
+            page = await self._manage("GET", f"/{collection}?limit=100&next_page_token={segment(token)}")
+            if not isinstance(page, dict) or collection not in page:
+                raise Refusal(502, "the management address does not answer as TorchServe's does")
+            names += [entry[key] for entry in page[collection]]
+            token = page.get("nextPageToken", "")
+        return [name for name in names if "/" not in name]  # no path can name the others
+
+    async def _manage(self, method: str, target: str, patience: float = _MANAGEMENT_SECONDS) -> Any:
+        answer = await self._request(MANAGEMENT, method, target, [], b"", patience)
+        if answer.status >= 400:
+            raise Refusal(answer.status, error_text(answer.status, answer.body))
+        try:
+            return json.loads(answer.body)
+        except ValueError:
+            return None
+
+    async def _request(
+        self, kind: str, method: str, target: str, headers: Headers, body: bytes, patience: float
+    ) -> Answer:
+        # TorchServe checks the first Authorization header and shows a handler the last, so the caller's gets through.
+        for _ in range(3):  # with the token in hand, then the file's, then a renewed one
+            token = self._tokens.headers(kind)
+            answer = await self._ports[kind].request(method, target, token + headers, body, patience)
+            if not is_token_refusal(answer.status, answer.body):
+                return answer
+            await self._replace_token(kind, token)
+        raise TokenRefused
+
+    async def _replace_token(self, kind: str, refused: Headers) -> None:
+        """Renewing revokes the token that other clients hold, so it is done only once the file's own has expired."""
+        async with self._renewing:
+            self._tokens.reload()
+            if refused and self._tokens.headers(kind) == refused:
+                renewal = self._tokens.headers(RENEWAL)
+                await self._ports[MANAGEMENT].request("GET", f"/token?type={kind}", renewal, b"", _MANAGEMENT_SECONDS)
+                self._tokens.reload()
+
+
+def _registration(name: str, described: dict[str, Any]) -> Registration:
+    workers = described.get("workers", [])
+    return Registration(
+        name,
+        described["modelVersion"],
+        described.get("batchSize", 1),
+        frozenset(worker["id"] for worker in workers),
+        any(worker["status"] == "READY" for worker in workers),
+        described.get("responseTimeout", 0) + described.get("startupTimeout", 0),
+    )
+
+
+def _schema(described: dict[str, Any]) -> Schema:
+    """The frontend drops every null from a description, so they are put back from an empty schema."""
+    empty = json.loads(Schema().to_json())
+    sides = {key: {**side, **described.get(key, {})} for key, side in empty.items() if isinstance(side, dict)}
+    try:
+        return Schema.from_json(json.dumps({**described, **sides}))
+    except ConfigError as error:
+        raise Refusal(502, str(error)) from None

@@ -1,0 +1,1 @@
+"""Starts and supervises TorchServe and the gateway, for `envelopes serve`."""
