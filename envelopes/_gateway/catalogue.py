@@ -68,9 +68,9 @@ class Servable:
 
 
 class Catalogue:
-    """`expected` are known before TorchServe has them, and readiness waits for them. The first of a name is its default.
+    """`expected` are known before TorchServe has them, and readiness waits for them.
 
-    It stays as it was given until `follow` is called.
+    The first of a name is its default. TorchServe is not asked until `follow` is called.
     """
 
     def __init__(self, torchserve: TorchServe, expected: Iterable[Servable] = ()) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import importlib.util
 import os
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import javaproperties
+import ts
 
 from envelopes._gateway.torchserve import Addresses
 from envelopes._launcher import configuration, watchdog
@@ -84,9 +84,7 @@ def _linked_store(home: Path, entries: Sequence[Entry]) -> Path:
 
 def _command(java: Path, java_version: int, home: Path, properties: Mapping[str, str]) -> list[str]:
     """What `torchserve --start` runs. Run directly, it needs no pid file and no Python process in between."""
-    spec = importlib.util.find_spec("ts")
-    assert spec is not None and spec.origin is not None
-    package = Path(spec.origin).resolve().parent
+    package = Path(ts.__file__).resolve().parent
     class_path = [f"{package}/frontend/*"]
     if plugins := properties.get("plugins_path"):
         class_path.append(plugins if "*" in plugins else f"{plugins}/*")

@@ -30,9 +30,10 @@ _EACH_BATCH = '<StringMatchFilter text="Backend received inference at" onMatch="
 _WORKER_THREAD = re.compile(r"W-\d+-(?P<model>.+)-std(?:out|err)")
 _WORKER_FAILS = re.compile(r"Backend worker process died\.|Failed to load model |Load model .* OOM")
 _WORKER_CHATTER = re.compile(
-    r"s_name_part0=|Listening on (port|addr:port): |Successfully loaded .*\.yaml|\[PID\]\d+$|Torch worker started\.$"
-    r"|Python runtime: |Connection accepted: |model_name: .*, batchSize: |OpenVINO is not enabled$|Frontend disconnected"
-    r"|proceeding without onnxruntime$|Torch TensorRT not enabled$|handle_connection_async$|\s*$"
+    r"s_name_part0=|Listening on (port|addr:port): |Successfully loaded .*\.yaml|\[PID\]\d+$|Frontend disconnected"
+    r"|Python runtime: |Connection accepted: |model_name: .*, batchSize: |OpenVINO is not enabled$"
+    r"|proceeding without onnxruntime$|Torch TensorRT not enabled$|handle_connection_async$"
+    r"|Torch worker started\.$|\s*$"
 )
 # Either no news, or the frontend's side of a fault that is reported in better words.
 _FRONTEND_CHATTER = re.compile(

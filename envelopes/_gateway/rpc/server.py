@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import grpc
 
+from envelopes._gateway.rpc import tfserving_methods, v2_methods
 from envelopes._gateway.service import Service
 
-_IDLE_MILLISECONDS = 300_000
 _UNTIL_CLOSED_SECONDS = 86_400
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server would silently share the port
+    # A caller that has vanished, or never speaks, is found out and dropped.
+    "grpc.server_handshake_timeout_ms": 10_000,
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.keepalive_timeout_ms": 20_000,
+    "grpc.max_connection_idle_ms": 300_000,
+    # Callers may do the same to us.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+}
 
 
 class GrpcServer:
     def __init__(self, address: str, max_bytes: int) -> None:
-        self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+        self._server = grpc.aio.server(options=[*_OPTIONS.items(), ("grpc.max_receive_message_length", max_bytes)])
         self.port: int = self._server.add_insecure_port(address)
 
     async def start(self, service: Service) -> None:
+        self._server.add_generic_rpc_handlers([*v2_methods.handlers(service), *tfserving_methods.handlers(service)])
         await self._server.start()
 
     async def drain(self) -> None:
