@@ -26,7 +26,7 @@ NPZ = "application/x-npz"
 JSON_LINES_TYPES = ("application/jsonlines", "application/jsonl", "application/x-ndjson")
 TABLE_TYPES = (*NPY_TYPES, NPZ, "text/csv", *JSON_LINES_TYPES)
 
-_RAW_TYPES = (OCTET_STREAM, "binary/octet-stream", "application/x-image")
+_RAW_TYPES = (OCTET_STREAM, "binary/octet-stream", "application/x-image", "file-path/raw-bytes")
 _RAW_FAMILIES = ("image/", "audio/", "video/")
 # Python's other codecs include transforms, such as punycode, whose time grows faster than their input.
 _CHARSET_FAMILIES = ("utf-", "iso8859", "iso2022", "cp", "ascii", "mac-", "koi8", "gb", "big5", "euc_", "shift_jis")

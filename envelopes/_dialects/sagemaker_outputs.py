@@ -24,14 +24,9 @@ def write_outputs(outputs: Outputs[Tensor], media_type: str, is_one_item: bool, 
         if tensor.shape == (1,) and holds_json(tensor):  # one document in, one document out
             outputs = Outputs({tensor.name: with_array(tensor, tensor.numpy().reshape(()))})
     body = WRITERS.get(media_type, _raw)(outputs, model)
-    return Reply(
-        body,
-        {
-            "content-type": f"{media_type}; charset=utf-8"
-            if media_type.startswith("text/") and not body.isascii()
-            else media_type
-        },
-    )
+    # The SDK's deserializers compare Content-Type whole, so CSV must go without a charset.
+    needs_charset = media_type == "text/plain" and not body.isascii()
+    return Reply(body, {"content-type": f"{media_type}; charset=utf-8" if needs_charset else media_type})
 
 
 def _lone(outputs: Outputs[Tensor]) -> Tensor:

@@ -35,27 +35,9 @@ def any_arrays(finite=False):
     return st.tuples(datatypes, shapes).flatmap(lambda drawn: array_of(*drawn, finite))
 
 
-edge_numbers = st.sampled_from(
-    [
-        0,
-        -0.0,
-        1.0,
-        255,
-        256,
-        -129,
-        65504.0,
-        65520.0,
-        2**31,
-        2**53 + 1,
-        2.0**53,
-        2**63 - 1,
-        2**63,
-        2**64 - 1,
-        2**64,
-        -(2**63) - 1,
-    ]
-    + [1e18, 1e39, 3.4028235e38, 3.4028235677973366e38, 1e-320, 16777217, 2**60 + 2**36 + 1, 10**400]
-)
+_EDGE_INTEGERS = [255, 256, -129, 2**24 + 1, 2**31, 2**53 + 1, 2**60 + 2**36 + 1, 2**63, 2**64, -(2**63) - 1, 10**400]
+_EDGE_FLOATS = [-0.0, 1.0, 65504.0, 65520.0, 2.0**53, 1e18, 1e39, 3.4028235e38, 3.4028235677973366e38, 1e-320]
+edge_numbers = st.sampled_from([*_EDGE_INTEGERS, 2**63 - 1, 2**64 - 1, *_EDGE_FLOATS])
 numbers = st.integers(-3, 300) | st.floats() | edge_numbers
 scalars = numbers | st.none() | st.booleans() | st.text('a[]\\"\0é\ud800', max_size=3)
 json_values = st.recursive(

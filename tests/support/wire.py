@@ -5,8 +5,8 @@ import json
 
 import numpy as np
 
-from envelopes import TensorHandler
-from envelopes.testing import message
+from envelopes import Schema, TensorHandler
+from envelopes.testing import LocalModel, message
 
 JSON = {"Content-Type": "application/json"}
 CSV = {"Content-Type": "text/csv"}
@@ -16,6 +16,12 @@ NPY = {"Content-Type": "application/x-npy"}
 class Echo(TensorHandler):
     def predict(self, inputs):
         return inputs
+
+
+def echo_for(value):
+    """An echo, whose outputs are declared as columns if `value` has them."""
+    columns = isinstance(value, dict) and Schema.from_samples(value).inputs
+    return LocalModel(predicting(lambda inputs, _: inputs, Schema(outputs=columns or None)))
 
 
 def predicting(function, schema=None):
