@@ -100,10 +100,15 @@ class Client:
         return Schema.from_json(response.content).v2_metadata(model, [] if version is None else [str(version)])
 
     def models(self) -> list[str]:
-        """The names of the server's models, from v2's repository extension."""
+        """The names of the server's models."""
         if self._server.is_plain_torchserve:
             raise ClientError(404, "TorchServe does not list its models on the inference port")
-        entries = self._json("/v2/repository/index", list, b"{}")
+        try:
+            entries = self._json("/v2/repository/index", list, b"{}")  # Triton and MLServer
+        except ClientError as error:
+            if error.status not in _NO_SUCH_ROUTE:
+                raise
+            return sorted(map(str, self._json("/v2/models", dict).get("models") or ()))  # KServe and the gateway
         return sorted({str(entry["name"]) for entry in entries if isinstance(entry, dict) and "name" in entry})
 
     def close(self) -> None:

@@ -91,11 +91,18 @@ def java_environment():
 
 
 @contextlib.contextmanager
-def torchserve(models, envelope=None, *, wait=None, environment=None, model_log="info", scripts=SCRIPTS, **properties):
-    """Serves `{name: archive's keywords}`, and waits for the workers of the models in `wait` (default: all)."""
+def torchserve(
+    models, envelope=None, *, store=None, wait=None, environment=None, model_log="info", scripts=SCRIPTS, **properties
+):
+    """Serves `{name: archive's keywords}`, and waits for the workers of the models in `wait` (default: all).
+
+    The archives in the folder `store` are served too; name in `wait` those to wait for.
+    """
     with tempfile.TemporaryDirectory(prefix="ts") as folder:
         home = Path(folder)
         (home / "store").mkdir()
+        for path in Path(store).glob("*.mar") if store else ():
+            shutil.copy(path, home / "store")
         for name, keywords in models.items():
             archive(home / "store", name, **keywords)
         inference, management, metrics, grpc, grpc_management = free_ports(5)

@@ -1,0 +1,106 @@
+"""`Client` against a real TorchServe, with and without the gateway."""
+
+import numpy as np
+import pandas
+import pytest
+import requests
+import torch
+from packing.tools import blocks
+from support.rig import together
+
+from envelopes import Client, ClientError
+from envelopes._core.datatypes import DTYPES
+
+pytestmark = pytest.mark.server
+
+
+def test_the_manuals_example(url):
+    for code in blocks("client.md", "python"):
+        exec(code.replace("http://127.0.0.1:8080", url), {})
+
+
+def test_concurrent_callers_of_one_client_get_what_torch_returns(url, project):
+    module, client = torch.export.load(project / "model.pt2").module(), Client(url)
+    inputs = [{"x": torch.rand(rows, 3), "weights": torch.rand(rows, 3)} for rows in (1, 5, 2, 300)]
+    for one, found in zip(inputs, together(*[lambda one=one: client.infer("m", one) for one in inputs])):
+        expected = module(*one.values())
+        assert list(found) == list(expected)
+        for name in found:
+            torch.testing.assert_close(torch.from_numpy(found[name]), expected[name], rtol=0, atol=0)
+            assert found[name].flags.writeable
+
+
+@pytest.mark.parametrize("binary", [None, False])
+def test_every_datatype_comes_back(url, binary):
+    inputs = {name: np.array([[0, 1], [1, 100]]).astype(dtype).T for name, dtype in DTYPES.items() if name != "BYTES"}
+    inputs |= {"top": np.uint64([2**64 - 1]), "raw": np.array([b"\xff\0", b""], object), "none": np.zeros((0, 3))}
+    found = Client(url, binary=binary).infer("echo", inputs)
+    for name, array in inputs.items():
+        np.testing.assert_array_equal(found[name], array, strict=True)
+
+
+def test_values_are_sent_as_what_they_are(url):
+    inputs = {
+        "half": torch.tensor([1.5, float("inf")], dtype=torch.bfloat16, requires_grad=True),
+        "text": "né",
+        "file": bytearray(b"\0\1"),
+        "floats": [[0.5]],
+        "integer": 3,
+    }
+    found = Client(url).infer("echo", inputs)
+    assert {name: (array.dtype.name, array.tolist()) for name, array in found.items()} == {
+        "half": ("bfloat16", [1.5, float("inf")]),
+        "text": ("object", ["né".encode()]),
+        "file": ("object", [b"\0\1"]),
+        "floats": ("float32", [[0.5]]),
+        "integer": ("int64", [3]),
+    }
+    table = Client(url).infer("echo", pandas.DataFrame({"age": [3, 4], "name": ["a", "b"]}))
+    assert (table["age"].tolist(), table["name"].tolist()) == ([3, 4], [b"a", b"b"])
+
+
+def test_lists_take_the_models_datatypes_but_arrays_are_never_converted(url):
+    client = Client(url)
+    assert client.infer("m", {"x": [[1, 2, 3]], "weights": [[3, 1, 0.5]]})["best"].tolist() == [0]
+    assert client.infer("translated", [4.0])["output-0"].tolist() == [8]
+    with pytest.raises(ValueError, match="not a whole number"):
+        client.infer("translated", [4.5])
+    with pytest.raises(ClientError, match=r"400.*'x' is FP64"):
+        client.infer("m", {"x": np.ones((1, 3)), "weights": np.ones((1, 3))})
+
+
+def test_a_row_handler_gets_str_for_str_and_bytes_for_bytes(url):
+    for value, kind in [("a", b"str"), (["a"], b"str"), (np.array(["a"]), b"str"), (b"a", b"bytes")]:
+        assert Client(url).infer("rows", {"x": value})["x"].tolist() == [kind]
+
+
+@pytest.mark.parametrize("version", [1, "2"])
+def test_version_outputs_and_parameters(url, version):
+    found = Client(url).infer(
+        "echo", {"a": "x", "b": "y", "c": "z"}, version=version, outputs=["c", "a"], parameters={"k": 2}
+    )
+    assert list(found) == ["c", "a"]
+    assert found.parameters == {"k": 2, "version": str(version)}
+
+
+def test_errors_carry_the_servers_status_and_message(url):
+    client = Client(url)
+    with pytest.raises(ClientError) as refused:
+        client.infer("echo", {"x": "a"}, parameters={"refuse": "not today"})
+    assert (refused.value.status, refused.value.message) == (400, "not today")
+    for call in (lambda: client.infer("absent", {"x": [1]}), lambda: client.metadata("absent")):
+        with pytest.raises(ClientError, match="absent") as absent:
+            call()
+        assert absent.value.status == 404
+
+
+def test_health(url):
+    with Client(url.removeprefix("http://") + "/") as client:
+        assert [client.is_live(), client.is_ready(), client.is_ready("echo", 2)] == [True] * 3
+        assert [client.is_ready("absent"), client.is_ready("echo", 3)] == [False] * 2
+        assert "binary_tensor_data" in client.metadata()["extensions"]
+
+
+def test_a_translator_from_another_folder_came_along_in_the_archive(plain):
+    headers = {"content-type": "text/x-dashes"}
+    assert requests.post(f"{plain.url}/predictions/translated", "3-4", headers=headers, timeout=60).text == "6-8"

@@ -1,0 +1,161 @@
+"""Packing a handler, and the mistakes that can be made on the way."""
+
+import json
+import pickle
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from packing.tools import fails, succeeds, tensors_of
+
+from envelopes._packing.archives import read_archive
+
+ECHO = "def handle(rows, context):\n    return rows and [row.get('data') or row['body'] for row in rows]\n"
+TENSORS = "import envelopes\n\nclass H(envelopes.TensorHandler):\n    def predict(self, inputs):\n        {}\n"
+
+
+@pytest.fixture(autouse=True)
+def _in_folder_with_a_handler(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("echo.py").write_text(ECHO)
+    np.save("x.npy", np.ones((2, 3), np.float32))
+
+
+def members(path):
+    with zipfile.ZipFile(path) as file:
+        return set(file.namelist()) - {"MAR-INF/MANIFEST.json", "model-config.yaml", "envelopes_handler.py"}
+
+
+def test_versions_share_a_store_and_are_replaced_only_by_force():
+    assert "give --sample-input" in succeeds("pack", "echo.py")
+    succeeds("pack", "--handler", "echo:handle", "--version", 2)
+    assert "echo-2.mar holds echo 2; give another --version, or --force" in fails("pack", "echo.py", "--version", 2)
+    succeeds("pack", "echo.py", "--version", 2, "--force", "--batch-size", 3)
+    found = json.loads(succeeds("inspect", "model_store", "--json"))
+    assert [(Path(one["archive"]).name, one["versions"], one["batch_size"]) for one in found] == [
+        ("echo-2.mar", ["2"], 3),
+        ("echo.mar", ["1.0"], 1),
+    ]
+    before = Path("model_store/echo.mar").read_bytes()
+    Path("echo.py").write_text("raise SystemExit('no')")
+    assert "SystemExit: no (echo.py, line 1)" in fails("pack", "echo.py", "--force")
+    assert Path("model_store/echo.mar").read_bytes() == before
+    assert len(list(Path("model_store").iterdir())) == 2
+
+
+def test_the_archive_holds_what_the_handler_needs_and_nothing_that_it_wrote():
+    for name, text in {
+        "src/my handler.py": "import first\nopen('litter', 'w')\n" + TENSORS.format("return inputs"),
+        "src/first.py": "from tools.text import x",
+        "src/tools/text.py": "x = open('a,[1].txt').read() + open('sub/b.txt').read()",
+        "src/unused.py": "",
+        "a,[1].txt": "a",
+        "assets/sub/b.txt": "b",
+        "assets/.env": "secret",
+        "c.yaml": "\ufeffbatchSize: 2\nmaxBatchDelay: 50\nhandler: {word: né}\n",
+    }.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text, encoding="utf-8")
+    extras = ["--extra-files", "a,[1].txt", "--extra-files", "assets", "--config-file", "c.yaml", "--batch-size", 4]
+    assert "also holds first.py, tools" in succeeds("pack", "src/my handler.py", "--sample-input", "x=x.npy", *extras)
+    path = Path("model_store/my-handler.mar")
+    assert members(path) == {
+        "my handler.py",
+        "first.py",
+        "tools/text.py",
+        "a,[1].txt",
+        "sub/b.txt",
+        "envelopes-schema.json",
+    }
+    assert read_archive(path).config == {"batchSize": 4, "maxBatchDelay": 50, "handler": {"word": "né"}}
+    assert tensors_of(path) == [{"x": ("FP32", [-1, 3])}] * 2
+
+
+def test_a_row_handler_gets_its_own_json_whole():
+    Path("own.py").write_text(
+        "import json\ndef handle(rows, context):\n    return rows and [json.loads(rows[0]['body'])['question']]\n"
+    )
+    Path("q.json").write_text('{"question": "why?"}')
+    assert "It ran its sample" in succeeds("pack", "own.py", "--sample-input", "q.json")
+    assert "no schema" in succeeds("inspect", "model_store/own.mar")
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("import absent_module", "No module named 'absent_module' (h.py, line 1); install it"),
+        ("def handle(:", "SyntaxError"),
+        ("x = 1", "h.py has no handler"),
+        ("class A:\n    handle = 1\nclass B:\n    handle = 2", "has the handlers A, B; name one, as in h.py:A"),
+        ("import os\nprint('bye', flush=True)\nos._exit(3)", "status 3. bye"),
+        (
+            TENSORS.format("raise ValueError('a\\nb\\x1b[2J')"),
+            "sample failed: ValueError: a b\\u001b[2J (h.py, line 5)",
+        ),
+        (TENSORS.format("return inputs['pixels']"), "name the input, as in --sample-input pixels=FILE"),
+    ],
+)
+def test_a_faulty_handler_is_one_line_with_its_real_error(source, expected):
+    Path("h.py").write_text(source)
+    assert expected in fails("pack", "h.py", "--sample-input", "x.npy")
+    assert not Path("model_store").exists()
+
+
+class Trap:
+    def __reduce__(self):
+        return open, (str(Path("sprung").absolute()), "w")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ([], "name what to pack"),
+        (["absent.pt2"], "there is no file or folder 'absent.pt2'"),
+        (["./absent"], "there is no file or folder"),
+        (["absent.py"], "there is no file absent.py"),
+        (["."], "has no config.json"),
+        (["image_classifier"], "--handler image_classifier"),
+        (["weights.pt"], "export it with torch.export.save("),
+        (["trap.pkl"], "export it with torch.export.save("),
+        (["cut.pt2"], "is empty or cut short"),
+        (["weights.pt", "--model-file", "echo.py"], "needs a --handler"),
+        (["echo.py", "--name", "../up"], "give a --name"),
+        (["echo.py", "--version", "1/2"], "give a --version"),
+        (["echo.py", "--model-store", "x.npy/store"], "x.npy is a file"),
+        (["echo.py", "--sample-input", "trap.pkl"], "is a pickle"),
+        (["echo.py", "--sample-input", "objects.npy"], "objects, which are pickled"),
+        (["echo.py", "--sample-input", "x=absent.npy"], "there is no file absent.npy"),
+        (["echo.py", "--extra-files", "x.npy,absent*"], "there is no file absent*"),
+        (["echo.py", "--config-file", "absent.yaml"], "absent.yaml: No such file"),
+        (["echo.py", "--config-file", "typo.yaml"], "did you mean share_calls?"),
+    ],
+)
+def test_a_mistake_is_one_line_and_unpickles_nothing(arguments, expected):
+    torch.save({"weight": Trap()}, "weights.pt")
+    Path("trap.pkl").write_bytes(pickle.dumps(Trap()))
+    np.save("objects.npy", np.array([Trap()]))
+    Path("cut.pt2").write_bytes(Path("weights.pt").read_bytes()[:100])
+    Path("typo.yaml").write_text("envelope: {share_call: false}")
+    assert expected in fails("pack", *arguments)
+    assert not Path("model_store").exists()
+    assert not Path("sprung").exists()
+
+
+def in_python(code, *arguments):
+    program = f"import sys\n{code}\nfrom envelopes._cli.main import main\nmain()"
+    return subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("command", ["pack", "inspect", "infer"])
+def test_help_needs_no_heavy_import(command):
+    result = in_python("sys.modules.update(torch=None, numpy=None, requests=None)", command, "--help")
+    assert result.stdout.startswith("Usage:"), result.stderr
+
+
+def test_a_missing_extra_is_named():
+    (line,) = in_python("sys.modules['transformers'] = None", "pack", "some/model").stderr.splitlines()
+    assert "[huggingface]" in line

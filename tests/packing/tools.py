@@ -1,0 +1,60 @@
+"""Runs the `envelopes` command as a user does, and loads what it packed."""
+
+import os
+import re
+import subprocess
+import zipfile
+from pathlib import Path
+
+import torch
+from support.rig import SCRIPTS
+
+from envelopes import packed
+from envelopes._packing.archives import read_archive
+from envelopes.testing import LocalModel
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def envelopes(*arguments, cwd=None, stdin=None, environment=None):
+    variables = {**os.environ, "OMP_NUM_THREADS": "1", **(environment or {})}
+    command = [SCRIPTS / "envelopes", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=variables, input=stdin, capture_output=True, encoding="utf-8")
+
+
+def succeeds(*arguments, **options):
+    result = envelopes(*arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def fails(*arguments, **options):
+    """The one line that the command printed."""
+    result = envelopes(*arguments, **options)
+    assert result.returncode == 1, result.stdout + result.stderr
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def export(module, path, args, kwargs=None, dynamic=None):
+    torch.export.save(torch.export.export(module, args, kwargs, dynamic_shapes=dynamic), path)
+
+
+def tensors_of(path):
+    schema = read_archive(path).schema
+    return [
+        {spec.name: (spec.datatype, list(spec.shape)) for spec in specs} for specs in (schema.inputs, schema.outputs)
+    ]
+
+
+def loaded(path, folder):
+    """An archive with no handler of the user's, in this process."""
+    with zipfile.ZipFile(path) as file:
+        file.extractall(folder)
+    model_file = next((one.name for one in Path(folder).glob("model.pt*")), None)
+    handle = packed.entry_point(str(Path(folder, "envelopes_handler.py")))
+    return LocalModel(handle, config=read_archive(path).config, model_dir=folder, serialized_file=model_file)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
