@@ -1,0 +1,65 @@
+"""Load generators: wrk for HTTP, and grpcio with ready-made bytes for gRPC."""
+
+from __future__ import annotations
+
+import asyncio
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+import numpy as np
+
+INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
+_REPORT = """
+function done(summary, latency)
+  local errors = summary.errors
+  print(summary.requests / summary.duration * 1e6, latency:percentile(50) / 1e3, latency:percentile(99) / 1e3,
+        errors.status + errors.timeout + errors.connect + errors.read + errors.write)
+end
+"""
+
+
+class Measurement(NamedTuple):
+    per_second: float
+    p50_ms: float
+    p99_ms: float
+
+    def __str__(self) -> str:
+        return f"{self.per_second:,.{0 if self.per_second >= 100 else 1}f} ({self.p50_ms:.1f}, {self.p99_ms:.0f})"
+
+
+def http_load(url: str, body: bytes, headers: Mapping[str, str], connections: int, seconds: int) -> Measurement:
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "body").write_bytes(body)
+        lines = ['wrk.method = "POST"', 'wrk.body = io.open("body", "rb"):read("*a")', _REPORT]
+        lines += [f'wrk.headers["{name}"] = "{value}"' for name, value in headers.items()]
+        Path(scratch, "script.lua").write_text("\n".join(lines))
+        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", "-s", "script.lua", url]
+        printed = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=True).stdout
+    *figures, errors = map(float, printed.splitlines()[-1].split())
+    if errors:
+        raise RuntimeError(f"{errors:.0f} requests to {url} failed under load")
+    return Measurement(*figures)
+
+
+def grpc_load(address: str, request: bytes, connections: int, seconds: int) -> Measurement:
+    latencies: list[float] = []
+
+    async def caller(channel: grpc.aio.Channel, end: float) -> None:
+        call = channel.unary_unary(INFER_METHOD)
+        while (start := time.perf_counter()) < end:
+            await call(request)
+            latencies.append(time.perf_counter() - start)
+
+    async def callers() -> float:
+        async with grpc.aio.insecure_channel(address) as channel:
+            start = time.perf_counter()
+            await asyncio.gather(*[caller(channel, start + seconds) for _ in range(connections)])
+            return time.perf_counter() - start
+
+    elapsed = asyncio.run(callers())
+    return Measurement(len(latencies) / elapsed, *(1000 * np.percentile(latencies, [50, 99])).tolist())

@@ -1,0 +1,13 @@
+import pytest
+
+from benchmarks.soak import ROUTES, soak
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_short_soak(route):
+    outcome = soak(route, seconds=10)
+    assert set(outcome.requests) == {"good", "malformed", "crashing"}
+    # Java's heap takes minutes to reach its working size.
+    growth = {name: sizes[-1] - sizes[1] for name, sizes in outcome.megabytes.items() if not name.startswith("java")}
+    assert max(growth.values()) < 20, outcome
