@@ -87,7 +87,7 @@ def serve(
         )
     if os.name != "posix":
         raise click.ClickException("envelopes serve runs on Linux and macOS; on Windows, use WSL or torchserve --start")
-    require_extra("serve", "envelopes serve", "aiohttp", "uvloop", "grpc", "prometheus_client")
+    require_extra("serve", "envelopes serve", "aiohttp", "httptools", "uvloop", "grpc", "prometheus_client")
     # gRPC reads these as it is imported. Its fork handlers would otherwise run, and complain, as we start TorchServe.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")

@@ -1,16 +1,24 @@
-"""Kept-alive HTTP connections to one of TorchServe's ports."""
+"""Kept-alive HTTP connections to one of TorchServe's ports.
+
+httptools does the parsing. A general client in its place would cost as much as the rest of the gateway together.
+"""
 
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
-import aiohttp
-from yarl import URL
+import httptools
 
 from envelopes._gateway.errors import Refusal, Unreachable
 from envelopes._gateway.headers import Headers
+
+_CONNECT_SECONDS = 10
+_MOST_IDLE = 512
+_MOST_CHUNKS_HELD = 64
 
 
 class Answer(NamedTuple):
@@ -23,48 +31,168 @@ class Answer(NamedTuple):
 
 
 class Connections:
+    """Each carries one request at a time, and is used again only after a whole, successful answer."""
+
     def __init__(self, url: str) -> None:
-        self._url = url.rstrip("/")
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-            read_bufsize=1 << 20,
-        )
+        parts = urlsplit(url)
+        self._is_secure = parts.scheme == "https"
+        self._address = parts.hostname or "", parts.port or (443 if self._is_secure else 80)
+        self._host = parts.netloc
+        self._idle: list[_Connection] = []
 
     async def request(self, method: str, target: str, headers: Headers, body: bytes, patience: float) -> Answer:
+        """`patience` is how many seconds TorchServe may stay silent. Nothing is ever sent twice."""
+        lines = [f"{method} {target} HTTP/1.1\r\nHost: {self._host}\r\nContent-Length: {len(body)}"]
+        lines += map(": ".join, headers)
+        head = "\r\n".join(lines).encode(errors="surrogateescape") + b"\r\n\r\n"
+        connection = self._idle.pop() if self._idle else await self._connect()
         try:
-            response = await self._session.request(
-                method,
-                URL(self._url + target, encoded=True),
-                headers=headers,
-                data=body,
-                allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(sock_read=patience),
-            )
-            found = {name.lower(): value for name, value in response.headers.items()}
-            if "content-length" not in found:
-                return Answer(response.status, found, b"", _chunks(response))
-            return Answer(response.status, found, await response.read())
-        except asyncio.TimeoutError:
-            raise Refusal(504, f"TorchServe sent nothing for {patience:.0f} seconds") from None
-        except aiohttp.ClientError:
-            raise Unreachable from None
+            await connection.send(head, body, patience)
+        except BaseException:
+            connection.close()  # or its answer would reach the next caller
+            raise
+        if connection.is_streamed:
+            chunks = self._chunks(connection, patience)
+            await chunks.asend(None)
+            return Answer(connection.status, connection.headers, b"", chunks)
+        answer = Answer(connection.status, connection.headers, connection.take_body())
+        self._release(connection)
+        return answer
 
     async def close(self) -> None:
-        await self._session.close()
+        while self._idle:
+            self._idle.pop().close()
+
+    async def _connect(self) -> _Connection:
+        connecting = asyncio.get_running_loop().create_connection(
+            lambda: _Connection(self._idle), *self._address, ssl=self._is_secure or None
+        )
+        try:
+            return (await asyncio.wait_for(connecting, _CONNECT_SECONDS))[1]
+        except (OSError, asyncio.TimeoutError) as error:
+            raise Unreachable from error
+
+    async def _chunks(self, connection: _Connection, patience: float) -> AsyncGenerator[bytes, None]:
+        try:
+            yield b""  # taken by `request`: only a generator that has started cleans up when it is dropped
+            while (chunk := await connection.next_chunk(patience)) is not None:
+                yield chunk
+        finally:
+            self._release(connection)
+
+    def _release(self, connection: _Connection) -> None:
+        if connection.is_reusable() and len(self._idle) < _MOST_IDLE:
+            self._idle.append(connection)
+        else:
+            connection.close()
 
 
-async def _chunks(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
-    parts = []
-    try:
-        async for part, is_end in response.content.iter_chunks():
-            parts.append(part)
-            if is_end:
-                yield b"".join(parts)
-                parts.clear()
-    except aiohttp.ClientError:
-        raise Unreachable from None
-    finally:
-        response.release()
+class _Connection(asyncio.Protocol):
+    """The `on_` methods are httptools' callbacks."""
+
+    def __init__(self, idle: list[_Connection]) -> None:
+        self.status = 0
+        self.headers: dict[str, str] = {}
+        self.is_streamed = False
+        self._idle = idle
+        self._loop = asyncio.get_running_loop()
+        self._parser: Any = httptools.HttpResponseParser(self)
+        self._transport: Any = None
+        self._parts: list[bytes] = []
+        self._chunks: deque[bytes] = deque()
+        self._is_whole = self._stays_open = False
+        self._failure: Refusal | None = None
+        self._news: asyncio.Future[None] | None = None
+
+    async def send(self, head: bytes, body: bytes, patience: float) -> None:
+        """Returns with the whole answer, or with the headers of a streamed one."""
+        self.headers, self.is_streamed, self._is_whole = {}, False, False
+        if self._transport.is_closing():
+            raise Unreachable
+        self._transport.writelines((head, body))
+        while not (self._is_whole or self.is_streamed):
+            await self._wait(patience)
+
+    def take_body(self) -> bytes:
+        body = b"".join(self._parts)
+        self._parts.clear()
+        return body
+
+    async def next_chunk(self, patience: float) -> bytes | None:
+        while not self._chunks:
+            if not self._transport.is_closing():
+                self._transport.resume_reading()
+            if self._is_whole:
+                return None
+            await self._wait(patience)
+        return self._chunks.popleft()
+
+    def is_reusable(self) -> bool:
+        return self._is_whole and self._stays_open and not self._chunks and not self._transport.is_closing()
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._fail(Refusal(502, "TorchServe's answer is not valid HTTP"))
+
+    def eof_received(self) -> None:
+        self._fail(Unreachable())
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._fail(Unreachable())
+        self._parser = None  # it refers back to us
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.decode("latin-1").lower()] = value.decode(errors="replace")
+
+    def on_headers_complete(self) -> None:
+        self.status = self._parser.get_status_code()
+        self._stays_open = self.status < 400 and self._parser.should_keep_alive()  # TorchServe hangs up after errors
+        if "transfer-encoding" in self.headers:
+            self.is_streamed = True
+            self._wake()
+
+    def on_body(self, part: bytes) -> None:
+        self._parts.append(part)
+
+    def on_chunk_complete(self) -> None:
+        if self._parts:
+            self._chunks.append(self.take_body())
+            if len(self._chunks) >= _MOST_CHUNKS_HELD:
+                self._transport.pause_reading()
+            self._wake()
+
+    def on_message_complete(self) -> None:
+        self._is_whole = True
+        self._wake()
+
+    async def _wait(self, patience: float) -> None:
+        if self._failure is not None:
+            raise self._failure
+        self._news = self._loop.create_future()
+        timer = self._loop.call_later(patience, self._give_up, patience)
+        try:
+            await self._news
+        finally:
+            timer.cancel()
+
+    def _wake(self) -> None:
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)
+
+    def _give_up(self, patience: float) -> None:
+        self._fail(Refusal(504, f"TorchServe sent nothing for {patience:g} seconds"))
+
+    def _fail(self, failure: Refusal) -> None:
+        self._failure = self._failure or failure
+        if self in self._idle:
+            self._idle.remove(self)
+        self.close()
+        self._wake()

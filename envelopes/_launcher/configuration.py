@@ -24,9 +24,6 @@ _DEFAULTS = {
     "decode_input_request": "false",
     "disable_system_metrics": "true",
     "job_queue_size": "1000",
-    "token_expiration_min": "5000000",
-    # The gateway registers workflows with it. The token keeps the machine's other users out.
-    "enable_model_api": "true",
 }
 
 
@@ -72,6 +69,9 @@ def private_properties(store: Path, max_bytes: int, own: Mapping[str, str]) -> d
         "grpc_inference_port": str(grpc_inference),
         "grpc_management_port": str(grpc_management),
         "initial_worker_port": str(first_worker),  # a port only where TorchServe lacks Unix sockets
+        # Loopback is open to every user of the machine; the key file is not.
+        "disable_token_authorization": "false",
+        "token_expiration_min": "5000000",
         "model_store": str(store),
         "workflow_store": str(store),
         "load_models": "all",

@@ -34,7 +34,7 @@ def _small_body(schema: Schema) -> str | None:
     sizes = [one.size for one in schema.example.values()] or [abs(math.prod(spec.shape)) for spec in schema.inputs]
     if not sizes or sum(sizes) > _LONGEST_BODY or any(spec.is_opaque for spec in schema.inputs):
         return None
-    if not schema.example and signatures(schema)[0].kind == "bytes":
+    if not schema.example and signatures(schema)[0].sample_kind == "bytes":
         return None
     body = _body(list(schema.example.values()) or [_filler(spec) for spec in schema.inputs])
     return body if len(body) <= _LONGEST_BODY else None

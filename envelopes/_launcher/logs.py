@@ -39,7 +39,7 @@ _WORKER_CHATTER = re.compile(
 _FRONTEND_CHATTER = re.compile(
     r"Model server started\.$|WARNING: sun\.reflect|Your torchserve instance can access any URL|Auto recovery failed"
     r"|Load model failed: |Number or consecutive unsuccessful|nvidia-smi not available|Invalid model config in mar"
-    r"|.*InvalidKeyException|\s*$"
+    r"|.*InvalidKeyException|.*NativeIoException|.*ClosedChannelException|\s*$"
 )
 _MOST_LINES_KEPT = 2000
 

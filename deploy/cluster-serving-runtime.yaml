@@ -1,0 +1,39 @@
+apiVersion: serving.kserve.io/v1alpha1
+kind: ClusterServingRuntime
+metadata:
+  name: torchserve-envelopes
+spec:
+  annotations:
+    prometheus.kserve.io/port: "8080"
+    prometheus.kserve.io/path: /metrics
+  supportedModelFormats:
+    # Chosen by name only, so that installing it moves no service off KServe's own TorchServe runtime.
+    - name: pytorch
+      version: "1"
+      autoSelect: false
+  protocolVersions: [v1, v2, grpc-v2]
+  containers:
+    - name: kserve-container
+      image: torchserve-envelopes:0.1.0 # built from deploy/Dockerfile; put your registry in front
+      args:
+        - --model-store=/mnt/models
+        - --host=0.0.0.0
+        - --http-port=8080
+        - --grpc-port=8081
+      env:
+        # torch counts the node's cores, not the container's.
+        - name: OMP_NUM_THREADS
+          value: "1"
+      securityContext:
+        runAsUser: 1000
+        runAsNonRoot: true
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop: [ALL]
+      resources:
+        requests:
+          cpu: "2"
+          memory: 2Gi
+        limits:
+          cpu: "2"
+          memory: 4Gi

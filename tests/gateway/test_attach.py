@@ -1,0 +1,98 @@
+"""The gateway in front of a TorchServe that somebody else runs, with tokens on and no envelope."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import requests
+from support.gateway import gateway
+from support.rig import SCRIPTS, archive, free_ports, java_environment, stop, wait_for
+
+pytestmark = pytest.mark.server
+
+FEATURES = {"inputs": [{"name": "features", "shape": [1, 3], "datatype": "FP32", "data": [1, 2, 3]}]}
+
+
+class Guarded:
+    """A TorchServe whose tokens last 3 seconds."""
+
+    def __init__(self, home):
+        inference, management, metrics, *grpc = free_ports(5)
+        self.urls = f"http://127.0.0.1:{inference}", f"http://127.0.0.1:{management}"
+        self.key_file = home / "key_file.json"
+        (home / "config.properties").write_text(
+            f"inference_address={self.urls[0]}\nmanagement_address={self.urls[1]}\n"
+            f"metrics_address=http://127.0.0.1:{metrics}\ngrpc_inference_port={grpc[0]}\n"
+            f"grpc_management_port={grpc[1]}\ndisable_system_metrics=true\ntoken_expiration_min=0.05\n"
+        )
+        command = [SCRIPTS / "torchserve", "--start", "--foreground", "--ncs", "--enable-model-api"]
+        self.process = subprocess.Popen(
+            [*command, "--model-store", "store", "--ts-config", "config.properties"],
+            cwd=home,
+            env={**os.environ, **java_environment(), "TMPDIR": str(home), "TEMP": str(home)},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+
+    def token(self, kind):
+        return json.loads(self.key_file.read_text() or "{}")[kind]["key"]
+
+    def manage(self, method, path):
+        """Relies on the gateway to renew the token."""
+
+        def is_accepted():
+            headers = {"Authorization": f"Bearer {self.token('management')}"}
+            return requests.request(method, self.urls[1] + path, headers=headers, timeout=120).ok
+
+        wait_for(is_accepted)
+
+
+@pytest.fixture(scope="module")
+def guarded(own_handlers):
+    with tempfile.TemporaryDirectory(prefix="ts") as folder:
+        store = Path(folder, "store")
+        archive(store, "m", own_handlers / "sampled.py", version="1", file_name="sampled.mar")
+        archive(store, "m", own_handlers / "rows:shouts", version="1", file_name="shouts.mar")
+        server = Guarded(Path(folder))
+        try:
+            wait_for(lambda: requests.get(f"{server.urls[1]}/models", timeout=5).status_code == 400, 120)
+            yield server
+        finally:
+            stop(server.process)
+
+
+def test_without_the_key_file_it_says_what_to_give(guarded):
+    with gateway(None, "--attach", *guarded.urls, wait=None) as running:
+        assert (running.process.wait(60), "--key-file" in running.output()) == (1, True)
+
+
+def test_it_follows_models_renews_tokens_and_ends_with_torchserve(guarded):
+    with gateway(None, "--attach", *guarded.urls, "--key-file", guarded.key_file, wait="/v2/health/live") as running:
+
+        def get(path):
+            return requests.get(running.url + path, timeout=60)
+
+        first_token = guarded.token("inference")
+        assert get("/v2/health/ready").status_code == 503
+        guarded.manage("POST", "/models?url=sampled.mar&initial_workers=1")
+        running.wait_for("/v2/health/ready")
+        assert get("/v2/models/m").json()["inputs"][0]["name"] == "features"
+
+        def infers_with_a_new_token():
+            assert requests.post(f"{running.url}/v2/models/m/infer", json=FEATURES, timeout=30).status_code == 200
+            return guarded.token("inference") != first_token
+
+        wait_for(infers_with_a_new_token)
+        guarded.manage("DELETE", "/models/m/1")
+        wait_for(lambda: get("/v2/models/m").status_code == 404)
+        guarded.manage("POST", "/models?url=shouts.mar&initial_workers=1")
+        running.wait_for("/v2/health/ready")
+        assert get("/v2/models/m").json()["inputs"] == []
+        assert requests.post(f"{running.url}/invocations", b"hi", timeout=30).text == "HI"
+
+        stop(guarded.process)
+        assert requests.post(f"{running.url}/invocations", b"hi", timeout=30).status_code == 503
+        assert running.process.wait(60) == 1

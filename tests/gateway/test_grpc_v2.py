@@ -1,0 +1,171 @@
+"""Driven by tritonclient's own stubs, which also shows that they load beside ours."""
+
+import queue
+
+import grpc
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
+from tritonclient.utils import triton_to_np_dtype
+
+from envelopes._gateway.rpc.v2_protos import messages
+
+pytestmark = pytest.mark.server
+
+Code = grpc.StatusCode
+
+
+@pytest.fixture
+def client(served):
+    with triton.InferenceServerClient(served.grpc) as opened:
+        yield opened
+
+
+@pytest.fixture
+def stub(channel):
+    return service_pb2_grpc.GRPCInferenceServiceStub(channel)
+
+
+def tensor(name, array, datatype):
+    return triton.InferInput(name, list(array.shape), datatype).set_data_from_numpy(array)
+
+
+def typed(datatype, field, values, model="tokens", name="x", raw=(), **fields):
+    request = service_pb2.ModelInferRequest(model_name=model, raw_input_contents=raw, **fields)
+    getattr(request.inputs.add(name=name, datatype=datatype, shape=[len(values)]).contents, field).extend(values)
+    return request
+
+
+def test_our_messages_and_tritons_read_each_other():
+    theirs = typed("INT32", "int_contents", [1], id="a")
+    theirs.parameters["p"].double_param = 0.5
+    ours = messages.ModelInferRequest.FromString(theirs.SerializeToString())
+    ours.DiscardUnknownFields()
+    assert service_pb2.ModelInferRequest.FromString(ours.SerializeToString()) == theirs
+    types = messages.ModelInput.DESCRIPTOR.fields_by_name["data_type"].enum_type.values
+    assert {one.name: one.number for one in types} == dict(model_config_pb2.DataType.items())
+
+
+def test_health_and_metadata(client):
+    assert (client.is_server_live(), client.is_server_ready(), client.is_model_ready("sampled", "9")) == (True,) * 3
+    assert not client.is_model_ready("absent")
+    assert "binary_tensor_data" in client.get_server_metadata().extensions
+    metadata = client.get_model_metadata("sampled")
+    assert (metadata.versions, metadata.inputs[0].shape) == (["9.0", "10"], [-1, 3])
+    config = client.get_model_config("sampled").config
+    assert (config.input[0].data_type, config.input[0].dims) == (model_config_pb2.TYPE_FP32, [-1, 3])
+    assert (config.output[0].dims, config.output[1].HasField("reshape")) == ([-1, 3], True)
+
+
+@pytest.mark.parametrize("datatype", ["BOOL", "UINT8", "INT16", "UINT64", "FP16", "FP64"])
+def test_raw_contents_are_answered_raw(client, datatype):
+    array = np.arange(6).reshape(2, 3).astype(triton_to_np_dtype(datatype))
+    result = client.infer("tokens", [tensor("x", array, datatype)], request_id="mine")
+    assert (result.get_response().id, result.get_response().raw_output_contents) == ("mine", [array.tobytes()])
+    assert np.array_equal(result.as_numpy("x"), array)
+
+
+def test_a_message_past_grpcs_own_default_limit(client):
+    array = np.arange(3_000_000, dtype="float32").reshape(3, -1)
+    assert np.array_equal(client.infer("tokens", [tensor("x", array, "FP32")]).as_numpy("x"), array)
+
+
+@pytest.mark.parametrize(
+    ("datatype", "field", "values"),
+    [
+        ("BOOL", "bool_contents", [True, False]),
+        ("INT8", "int_contents", [-128, 127]),
+        ("INT64", "int64_contents", [-(2**63), 2**63 - 1]),
+        ("UINT16", "uint_contents", [65535]),
+        ("UINT32", "uint_contents", [2**32 - 1]),
+        ("UINT64", "uint64_contents", [2**64 - 1]),
+        ("FP32", "fp32_contents", [0.5, float("inf")]),
+        ("FP64", "fp64_contents", [0.1]),
+        ("FP32", "fp32_contents", []),
+        ("BYTES", "bytes_contents", [b"\xff\x00", b""]),
+    ],
+)
+def test_typed_contents_are_answered_typed(stub, datatype, field, values):
+    response = stub.ModelInfer(typed(datatype, field, values), timeout=30)
+    (output,) = response.outputs
+    assert (output.datatype, getattr(output.contents, field), response.raw_output_contents) == (datatype, values, [])
+
+
+def test_versions_output_selection_and_classification(client):
+    features = tensor("features", np.array([[1, 3, 2]], "float32"), "FP32")
+    result = client.infer("sampled", [features], "9", [triton.InferRequestedOutput("doubled", class_count=1)])
+    assert (result.get_response().model_version, len(result.get_response().outputs)) == ("9.0", 1)
+    assert result.as_numpy("doubled").item().endswith(b":1")
+
+
+def test_parameters_reach_the_handler(client):
+    parameters = {"a": 1, "b": "two", "c": True}
+    result = client.infer("rows", [tensor("x", np.ones(1, "int32"), "INT32")], parameters=parameters)
+    assert b'"parameters":{' in result.as_numpy("x").item()
+    assert all(text in result.as_numpy("x").item() for text in (b'"a":1', b'"b":"two"', b'"c":true'))
+
+
+def test_metadata_travels_as_headers_both_ways(stub):
+    request = typed("BYTES", "bytes_contents", [b"traceparent"], "rows", "header")
+    metadata = [("traceparent", "00-ab"), ("x-request-id", "mine"), ("blob-bin", b"\xff"), ("describe", "True")]
+    response, call = stub.ModelInfer.with_call(request, metadata=metadata, timeout=30)
+    assert response.outputs[0].contents.bytes_contents == [b"00-ab"]
+    assert dict(call.trailing_metadata()) == {"traceparent": "00-ab", "x-request-id": "mine", "x-seen": "yes"}
+
+
+@pytest.mark.parametrize(
+    ("request_", "code", "words"),
+    [
+        (typed("INT32", "int_contents", [1], "absent"), Code.NOT_FOUND, "'absent'"),
+        (typed("INT32", "int_contents", [1], "tokens/1.0"), Code.NOT_FOUND, "not found"),
+        (typed("INT32", "int_contents", [1], model_version="7"), Code.NOT_FOUND, "no version '7'"),
+        (typed("UINT8", "uint_contents", [300]), Code.INVALID_ARGUMENT, "300, overflows UINT8"),
+        (typed("INT32", "fp32_contents", [1]), Code.INVALID_ARGUMENT, "go in int_contents"),
+        (typed("FP16", "fp32_contents", [1]), Code.INVALID_ARGUMENT, "raw_input_contents"),
+        (typed("INT32", "int_contents", [1], raw=[bytes(4)]), Code.INVALID_ARGUMENT, "cannot go with"),
+        (typed("INT32", "int_contents", [], raw=[b"", b""]), Code.INVALID_ARGUMENT, "2 raw_input_contents"),
+        (typed("INT32", "int_contents", [], raw=[bytes(4)]), Code.INVALID_ARGUMENT, "needs 0 elements"),
+        (service_pb2.ModelInferRequest(model_name="tokens"), Code.INVALID_ARGUMENT, "one or more tensors"),
+        (typed("INT32", "int_contents", [-4]), Code.INVALID_ARGUMENT, "refused"),
+        (typed("INT32", "int_contents", [-13]), Code.INTERNAL, "ValueError"),
+        (typed("INT32", "int_contents", [], raw=[bytes(17 << 20)]), Code.RESOURCE_EXHAUSTED, "larger than max"),
+        (typed("INT32", "int_contents", [17 << 20], "rows", "large"), Code.RESOURCE_EXHAUSTED, "a reply of"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(stub, request_, code, words):
+    with pytest.raises(grpc.RpcError) as caught:
+        stub.ModelInfer(request_, timeout=30)
+    assert (caught.value.code(), words in caught.value.details()) == (code, True), caught.value.details()
+
+
+def test_bytes_that_are_no_message(channel):
+    with pytest.raises(grpc.RpcError) as caught:
+        channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(b"\xff\xff", timeout=30)
+    assert caught.value.code() == Code.INVALID_ARGUMENT
+
+
+def test_a_workflow_takes_and_gives_one_bytes_element(client):
+    result = client.infer("flow", [tensor("x", np.array([b"hi"], object), "BYTES")], "1")
+    assert result.as_numpy("output-0").tolist() == [b"HI!"]
+
+
+def test_a_stream_gets_each_chunk_at_once_and_outlives_an_error(client, hold):
+    received = queue.Queue()
+    client.start_stream(lambda result, error: received.put(result or error))
+    streaming = tensor("stream", np.array([str(hold.folder).encode()], object), "BYTES")
+    client.async_stream_infer("absent", [streaming])
+    client.async_stream_infer("rows", [streaming], request_id="mine")
+    assert "not found" in received.get(timeout=30).message()
+    assert received.get(timeout=30).as_numpy("chunk").tolist() == [b"first "]
+    hold.release()
+    last = received.get(timeout=30)
+    assert (last.get_response().id, last.as_numpy("stream").tolist()) == ("mine", [b"released"])
+    assert last.get_response().parameters["triton_final_response"].bool_param
+    client.stop_stream()
+
+
+def test_a_unary_call_to_a_streaming_handler_says_what_to_use(stub, hold):
+    with pytest.raises(grpc.RpcError, match="ModelStreamInfer"):
+        stub.ModelInfer(typed("BYTES", "bytes_contents", [bytes(hold.folder)], "rows", "stream"), timeout=30)
