@@ -63,7 +63,7 @@ def infer(
             raise ValueError(f"--output {target} must name a file in a folder that exists")
         with Client(url, timeout=timeout, headers=headers) as client:
             takes = client._takes(model, version)
-            if not takes.specs and len(given) == 1 and input_files.is_own_json(given[0]) and not parameters:
+            if len(given) == 1 and input_files.is_own_json(given[0], takes) and not parameters:
                 content = client._post_json(model, version, given[0].body)
             else:
                 inputs = input_files.read_inputs(given, takes)

@@ -48,7 +48,7 @@ def inspect(target: str, models: tuple[str, ...], as_json: bool, headers: dict[s
             for position, metadata in enumerate(found):
                 echo(*[""][:position], *described(metadata))
         if faults or not found:
-            raise ValueError("; ".join(faults) or f"{target} has no {' or '.join(map(repr, models)) or 'models'}")
+            raise ValueError("; ".join(faults) or f"{target} has no models")
 
 
 def described(metadata: Mapping[str, Any]) -> list[str]:
@@ -94,6 +94,7 @@ def _stored(path: Path, models: tuple[str, ...], faults: list[str]) -> list[dict
             found.append(archive_metadata(one))
         except ConfigError as error:
             faults.append(str(error))
+    faults += [f"{path} has no {name!r}" for name in models if all(one["name"] != name for one in found)]
     return [metadata for metadata in found if not models or metadata["name"] in models]
 
 

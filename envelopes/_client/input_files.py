@@ -21,6 +21,7 @@ from envelopes._dialects.model import Model
 from envelopes._dialects.sagemaker_inputs import JSON_LINES_TYPES, NPY_TYPES, NPZ, read_body, read_document
 from envelopes._schema.schema import assemble
 from envelopes._schema.signature import Signature
+from envelopes._schema.spec import TensorSpec
 
 _MEDIA_TYPES = {
     ".npy": NPY_TYPES[0],
@@ -72,9 +73,9 @@ def from_bytes(label: str, name: str | None, body: bytes) -> InputFile:
     return InputFile(label, name, media_type, body)
 
 
-def is_own_json(file: InputFile) -> bool:
+def is_own_json(file: InputFile, takes: Signature) -> bool:
     """Whether this is a JSON object in a handler's own format, rather than tensors."""
-    if file.media_type != JSON or file.name:
+    if file.media_type != JSON or file.name or [spec.datatype for spec in takes.specs] not in ([], ["BYTES"]):
         return False
     try:
         document = read_json(file.body)
@@ -82,6 +83,8 @@ def is_own_json(file: InputFile) -> bool:
         return False
     if not is_record(document) or oip.is_request(document) or "instances" in document:
         return False
+    if takes.specs:
+        return not document.keys() & {"inputs", *takes.by_name}
     return not all(type(value) is list for value in document.values())
 
 
@@ -99,7 +102,9 @@ def read_inputs(files: Sequence[InputFile], takes: Signature) -> Inputs:
         if name and len(request.inputs) > 1:
             raise RequestError(f"{file.label} holds several inputs, so give it without a name")
         for own_name, tensor in request.inputs.items():
-            inputs.tensors.setdefault(name or own_name, []).append(Tensor(name or own_name, tensor))
+            key = name or own_name
+            is_one_text = not tensor.shape and takes.by_name.get(key) == TensorSpec(key, "BYTES", (-1,))
+            inputs.tensors.setdefault(key, []).append(Tensor(key, tensor, (1,) if is_one_text else None))
         inputs.parameters.update(request.parameters)
     return inputs
 

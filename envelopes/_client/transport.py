@@ -29,7 +29,7 @@ class Transport:
         """A GET, or a POST of `body`. Raises only if no answer comes."""
         try:
             # A redirect would turn a POST into a GET, and send the caller's headers elsewhere.
-            return self._session.request(
+            response = self._session.request(
                 "GET" if body is None else "POST",
                 self._base + path,
                 data=body,
@@ -44,6 +44,10 @@ class Transport:
             reason = getattr(cause, "strerror", None) or f"{type(cause).__name__}: {quoted(str(cause))}"
             advice = "check that the server runs, and that this is its HTTP port"
             raise ClientError(None, f"no answer from {self.url} ({reason}); {advice}") from error
+        if response.status_code >= 500:
+            # uvicorn, under MLServer and KServe, drops the connection unannounced, which fails the next call.
+            self._session.close()
+        return response
 
     def close(self) -> None:
         self._session.close()

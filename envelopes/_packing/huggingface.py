@@ -12,8 +12,12 @@ from envelopes._packing.errors import PackError
 from envelopes._packing.sources import ModelSource
 from envelopes._packing.stage import Stage
 
-# Neither code nor a trainer's pickles: only settings, vocabularies and one set of weights.
-_SETTINGS = ("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja")
+# Neither code, nor a trainer's pickles, nor data that lies beside the model: only what loading it takes.
+_SETTINGS = (
+    *("*config.json", "*.index.json", "chat_template.j*", "normalizer.json"),
+    *("tokenizer*.json", "*_tokens*.json", "*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.spm", "*.codes"),
+    *("modules.json", "config_sentence_transformers.json", "[0-9]_*/*.json", "[0-9]_*/*.safetensors"),
+)
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
 _TASKS = {
     r"ForSequenceClassification$": "text-classification",
@@ -54,7 +58,7 @@ def add_files(source: ModelSource, folder: Path, stage: Stage) -> None:
     for path in sorted({path for one in (*_SETTINGS, pattern) for path in folder.glob(one) if path.is_file()}):
         # The index of another set of weights would send transformers looking for it.
         if not path.name.endswith(".index.json") or path.match(f"{pattern}.index.json"):
-            stage.add(path)
+            stage.add(path, path.relative_to(folder).as_posix())
 
 
 def recipe(folder: Path) -> dict[str, Any]:
@@ -126,7 +130,8 @@ def _downloaded(model_id: str, patterns: tuple[str, ...]) -> Path:
     try:
         return Path(snapshot_download(model_id, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's errors have changed their base classes along with its HTTP library
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+        first_sentence = re.split(r"\.\s|\n", str(error).strip())[0]
+        reason = f"{type(error).__name__}: {first_sentence:.200}"
         raise PackError(
             f"{model_id!r} is no file or folder here, and Hugging Face did not give it ({reason}); "
             "check the name, and set HF_TOKEN for a private model"

@@ -69,14 +69,18 @@ def pack(order: Order) -> tuple[Path, Findings]:
         )
         (stage.folder / MANIFEST).write_text(manifest, "utf-8")
         _write_config(config, stage)
-        findings = _tried(Plan(name, config.get("batchSize", 1), kind, details, samples), stage.folder, scratch)
+        try:
+            findings = _tried(Plan(name, config["batchSize"], kind, details, samples), stage.folder, scratch)
+        except PackError as error:
+            if order.model is None and "'NoneType'" in str(error):  # how a handler misses its model
+                raise PackError(f"{error}; if it needs a model, run: envelopes pack MODEL --handler HANDLER") from None
+            raise
         if findings.settings:
             _write_config({**config, "envelope": {**findings.settings, **(config.get("envelope") or {})}}, stage)
         (stage.folder / MANIFEST).unlink()  # the archiver writes it
         # Its command would copy everything again, through a shared temporary folder. Weights do not compress.
         ModelExportUtils.archive(temporary, name, str(stage.folder), manifest, "zip-store")
-        target = store.place_for(order.store, name, version, order.force)
-        store.publish(scratch / f"{name}.mar", target)
+        target = store.publish(scratch / f"{name}.mar", order.store, name, version, order.force)
     imported = [f"The archive also holds {', '.join(stage.modules)}, which its code imports."] if stage.modules else []
     return target, findings._replace(notes=[*imported, *findings.notes])
 

@@ -56,10 +56,12 @@ class Stage:
     def add_code(self, source: Path, name: str | None = None) -> None:
         """Copies a Python file, and the modules and packages beside it that it imports, directly or not."""
         self.add(source, name)
+        # A file in a package may also import that package by its full name.
+        root = next(folder for folder in source.resolve().parents if not (folder / "__init__.py").exists())
         unread = [source]
         while unread:
             for module in sorted(set(_imported_names(unread.pop()))):
-                found = _local_module(source.parent, module)
+                found = _local_module(source.parent, module) or _local_module(root, module)
                 if found and found != source and found.name not in self.modules:
                     self.modules.append(found.name)
                     self.add(found)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import shutil
 import uuid
 from pathlib import Path
@@ -32,12 +31,12 @@ def place_for(store: Path, name: str, version: str, replace: bool) -> Path:
     return next(path for stem in stems if not (path := store / f"{stem}.mar").exists())
 
 
-def publish(archive: Path, target: Path) -> None:
-    """`target` appears whole or not at all."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+def publish(archive: Path, store: Path, name: str, version: str, replace: bool) -> Path:
+    """The archive appears whole or not at all. It is named after the slow copy, as another pack may end meanwhile."""
+    store.mkdir(parents=True, exist_ok=True)
+    partial = store / f".{uuid.uuid4().hex}.partial"
     try:
         shutil.move(archive, partial)
-        os.replace(partial, target)
+        return partial.replace(place_for(store, name, version, replace))
     finally:
         partial.unlink(missing_ok=True)

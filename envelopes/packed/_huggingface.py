@@ -73,7 +73,8 @@ class _TextModel(_Pretrained):
         """One row for each text, or pair of texts. Those of like length share a pass, which saves padding."""
         pad_id = self._tokenizer.pad_token_id
         # A classifier on a decoder finds a text's end by the configuration's pad token.
-        step = _ROWS_PER_PASS if pad_id is not None and pad_id == self.model.config.pad_token_id else 1
+        can_pad = pad_id is not None and pad_id == getattr(self.model.config, "pad_token_id", None)
+        step = _ROWS_PER_PASS if can_pad else 1
         order = torch.tensor([len(text) for text in columns[0]]).argsort(stable=True)
         results = []
         for indices in torch.split(order, step):

@@ -24,13 +24,18 @@ def scripted(answers):
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
         def do_GET(self):
+            self.headers["from-port"] = str(self.client_address[1])
             seen.append((self.path, self.headers, self.rfile.read(int(self.headers.get("content-length", 0)))))
             status, body = answers.get(self.path, (404, {"detail": "Not Found"}))
+            body = body if isinstance(body, bytes) else json.dumps(body).encode()
             self.send_response(status)
+            self.send_header("content-length", str(len(body)))
             self.send_header("location", "/moved")
             self.end_headers()
-            self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+            self.wfile.write(body)
 
         do_POST = do_GET
 
@@ -88,6 +93,14 @@ def test_any_answer_that_is_not_outputs_is_an_error(status, body, message):
     copy = pickle.loads(pickle.dumps(raised.value))  # as it leaves a process pool
     assert copy.status == status
     assert copy.message.startswith(message)
+
+
+def test_a_connection_is_kept_but_not_after_a_server_error():
+    answers = {"/v2/models/m/infer": (200, ANSWER), "/v2/health/ready": (500, b"")}
+    with scripted(answers) as (url, seen), Client(url) as client:
+        client.infer("m", X), client.is_ready(), client.infer("m", X)
+    _, first, failed, after = (headers["from-port"] for _, headers, _ in seen)
+    assert first == failed != after
 
 
 def test_a_silent_server_times_out():

@@ -1,6 +1,7 @@
 """Packing a handler, and the mistakes that can be made on the way."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -8,9 +9,11 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from packing.tools import fails, succeeds, tensors_of
+from support.rig import SCRIPTS, stop, wait_for
 
 from envelopes._packing.archives import read_archive
 
@@ -75,6 +78,37 @@ def test_the_archive_holds_what_the_handler_needs_and_nothing_that_it_wrote():
     assert tensors_of(path) == [{"x": ("FP32", [-1, 3])}] * 2
 
 
+def test_a_handler_in_a_package_brings_that_package():
+    Path("app").mkdir()
+    Path("app/__init__.py").write_text("WORD = 1")
+    Path("app/handler.py").write_text("from app import WORD\n" + ECHO)
+    succeeds("pack", "app/handler.py")
+    assert "app/__init__.py" in members("model_store/handler.mar")
+
+
+def test_sigterm_leaves_no_process_and_no_files(tmp_path):
+    mark = tmp_path / "pid"
+    Path("h.py").write_text(f"import os, time\nopen({str(mark)!r}, 'w').write(str(os.getpid()))\ntime.sleep(120)")
+    Path("tmp").mkdir()
+    process = subprocess.Popen([SCRIPTS / "envelopes", "pack", "h.py"], env={**os.environ, "TMPDIR": "tmp"})
+    try:
+        trial = int(wait_for(lambda: mark.exists() and mark.read_text()))
+        process.terminate()
+        assert process.wait(30) == 143
+    finally:
+        stop(process)
+    assert not psutil.pid_exists(trial)
+    assert not list(Path("tmp").glob("envelopes*"))
+
+
+def test_a_csv_with_a_header_gives_columns():
+    Path("h.py").write_text(TENSORS.format("return {'total': inputs['count'] * inputs['price']}"))
+    Path("rows.csv").write_bytes(b'\xef\xbb\xbfcount;price;"shop name"\r\n2;1.5;a\r\n\r\n3;;b\r\n')
+    succeeds("pack", "h.py", "--sample-input", "rows.csv")
+    columns = {"count": ("INT64", [-1]), "price": ("FP32", [-1]), "shop name": ("BYTES", [-1])}
+    assert tensors_of(Path("model_store/h.mar"))[0] == columns
+
+
 def test_a_row_handler_gets_its_own_json_whole():
     Path("own.py").write_text(
         "import json\ndef handle(rows, context):\n    return rows and [json.loads(rows[0]['body'])['question']]\n"
@@ -96,6 +130,7 @@ def test_a_row_handler_gets_its_own_json_whole():
             TENSORS.format("raise ValueError('a\\nb\\x1b[2J')"),
             "sample failed: ValueError: a b\\u001b[2J (h.py, line 5)",
         ),
+        (TENSORS.format("return self.model(inputs)"), "envelopes pack MODEL --handler"),
         (TENSORS.format("return inputs['pixels']"), "name the input, as in --sample-input pixels=FILE"),
     ],
 )

@@ -165,7 +165,7 @@ def test_a_bad_picture_is_the_callers_fault(vision, file, cause):
 
 def test_a_folder_is_packed_without_the_trainers_files_and_may_take_pairs(tmp_path):
     model, tokenizer = saved(tmp_path / "ranker", "BertForSequenceClassification")
-    for name in ("optimizer.pt", "training_args.bin", "pytorch_model.bin", "modeling.py"):
+    for name in ("optimizer.pt", "training_args.bin", "pytorch_model.bin", "modeling.py", "train.json"):
         (tmp_path / "ranker" / name).write_text("unused")
     (tmp_path / "pairs.csv").write_text("text,text_pair\na film,dull\n")
     succeeds("pack", "ranker/", "--sample-input", "pairs.csv", cwd=tmp_path)

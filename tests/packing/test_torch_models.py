@@ -159,6 +159,9 @@ def test_a_trace_takes_whole_numbers_in_csv_as_its_floats(tmp_path):
     assert "runs alone" not in succeeds("pack", "m.pt", "--sample-input", "x.CSV", "--batch-size", 2)
     assert tensors_of(Path("model_store/m.mar")) == [{"input": ("FP32", [-1, 3])}, {"output-0": ("FP32", [-1, 2])}]
     assert "envelope" not in read_archive(Path("model_store/m.mar")).config
+    Path("x.json").write_text('{"features": [1, 2, 3]}')
+    succeeds("pack", "m.pt", "--sample-input", "x.json", "--force")
+    assert tensors_of(Path("model_store/m.mar")) == [{"features": ("FP32", [3])}, {"output-0": ("FP32", [2])}]
 
 
 def test_torchscript_says_what_its_sample_lacks():

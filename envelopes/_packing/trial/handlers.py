@@ -9,11 +9,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from envelopes._client.input_files import is_own_json
+from envelopes._client.input_files import is_own_json, read_inputs
 from envelopes._codecs.json_tensors import LONE_INPUT
 from envelopes._core.messages import JSON_HEADERS, Message
+from envelopes._core.tensor import holds_json
 from envelopes._packing.errors import PackError
-from envelopes._packing.trial.samples import conforming, observed, sample_calls, wire_format
+from envelopes._packing.trial.samples import columns_of, conforming, observed, sample_calls, wire_format
 from envelopes._packing.trial.workbench import Call, SampleFailed, Workbench
 from envelopes._schema.schema import Schema, assemble, signatures
 from envelopes._schema.signature import Signature
@@ -46,17 +47,22 @@ def try_out(bench: Workbench) -> Schema:
     _keep_translators(bench, takes, gives)
 
     is_tensor_handler = isinstance(entry, type) and issubclass(entry, TensorHandler)
-    if not is_tensor_handler and not takes.specs and files and all(map(is_own_json, files)):
+    if not is_tensor_handler and not takes.specs and files and all(is_own_json(file, takes) for file in files):
         for file in files:  # the handler reads such a body itself, and no schema describes it
             bench.send(Message(file.body, {**JSON_HEADERS, "url_path": ""}))
         return declared
+    if not takes.specs and len(files) == 1:
+        takes = columns_of(files[0])
     calls = conforming(sample_calls(files, takes), takes) or _own_example(entry, declared)
     if not calls:
         return declared
-    answers = [_answer(bench, call) for call in calls]
+    parameters = read_inputs(files, takes).parameters
+    answers = [_answer(bench, call, parameters) for call in calls]
     if not takes.specs:
         specs = observed(calls, batched=calls[0])
-        takes = Signature(specs, wire_format(files, specs))
+        takes = Signature(
+            specs, wire_format(files, specs), "document" if all(map(holds_json, calls[0].values())) else None
+        )
     return assemble(takes, gives if gives.specs else Signature(observed(answers, batched=answers[0])), calls[0])
 
 
@@ -87,9 +93,9 @@ def _own_example(entry: Any, declared: Schema) -> list[Call]:
     return [example] if example else []
 
 
-def _answer(bench: Workbench, call: Call) -> Call:
+def _answer(bench: Workbench, call: Call, parameters: dict[str, Any]) -> Call:
     try:
-        return bench.run(call)
+        return bench.run(call, parameters)
     except SampleFailed as failure:
         if list(call) == [LONE_INPUT] and isinstance(failure.cause, KeyError) and failure.cause.args:
             raise PackError(f"{failure}; name the input, as in --sample-input {failure.cause.args[0]}=FILE") from None

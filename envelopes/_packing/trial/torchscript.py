@@ -71,6 +71,8 @@ class _Binder:
     def kwargs(self, arguments: Sequence[Any]) -> dict[str, Any]:
         given = ", ".join(self._unused)
         trees = {one.name: self._tree(one.name, one.type, len(arguments) == 1) for one in arguments}
+        if not any(trees.values()):  # the sample has names of its own for them all, so it goes by order
+            trees |= {one.name: self._tree(name, one.type) for one, name in zip(arguments, list(self._unused))}
         if self._unused or any(trees[one.name] is None and not one.has_default_value() for one in arguments):
             signature = ", ".join(f"{one.name}: {one.type.annotation_str}" for one in arguments)
             raise PackError(f"forward takes ({signature}), but the sample has {given}; use --sample-input NAME=FILE")

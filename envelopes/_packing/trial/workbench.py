@@ -16,7 +16,7 @@ from ts.model_loader import TsModelLoader
 from envelopes import packed
 from envelopes._client.inputs import request_body
 from envelopes._codecs import v2
-from envelopes._core.errors import ConfigError, EnvelopeError
+from envelopes._core.errors import ConfigError, EnvelopeError, RequestError
 from envelopes._core.messages import JSON_HEADERS, Message, Reply
 from envelopes._core.tensor import Tensor
 from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
@@ -71,7 +71,10 @@ class Workbench:
     def run(self, call: Call, parameters: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
         body, headers = request_body(call.values(), True, None, parameters or {}, ())
         reply = self.send(Message(body, {**headers, DIALECT_HEADER: "oip"}))
-        return v2.read_response(Message(bytearray(reply.body), reply.headers)).outputs
+        try:
+            return v2.read_response(Message(bytearray(reply.body), reply.headers)).outputs
+        except RequestError:  # a handler that streams, or speaks a dialect of its own, shows no outputs
+            return {}
 
     def send(self, message: Message) -> Reply:
         self._last_fault.error = None
