@@ -29,7 +29,8 @@ class Servable:
         self.registration = registration
         self.schema: Schema | None = Schema() if is_workflow else None
         self.load_failed = False
-        self.was_ready_at: float | None = None
+        self.has_loaded = False
+        self._lost_worker_at = -math.inf
         path = f"/{segment(self.name)}/{segment(self.version)}"
         self.predict_target = f"/wfpredict/{segment(self.name)}" if is_workflow else f"/predictions{path}"
         self.explain_target = f"/explanations{path}"
@@ -40,9 +41,7 @@ class Servable:
 
     @property
     def takes_requests(self) -> bool:
-        if self.registration.has_live_worker:
-            return True
-        return self.was_ready_at is not None and time.monotonic() - self.was_ready_at < _RESTART_SECONDS
+        return self.is_ready or time.monotonic() - self._lost_worker_at < _RESTART_SECONDS
 
     @property
     def patience(self) -> float:
@@ -51,16 +50,18 @@ class Servable:
     def update(self, registration: Registration) -> None:
         # A restarted worker keeps its id. All new ids mean another archive under the same name and version.
         if not self.is_workflow and self.registration.workers.isdisjoint(registration.workers):
-            self.schema, self.was_ready_at = None, None
+            self.schema, self.has_loaded = None, False
+        elif self.is_ready and not registration.has_live_worker:
+            self._lost_worker_at = time.monotonic()
         self.registration = registration
         if self.is_ready:
-            self.was_ready_at, self.load_failed = time.monotonic(), False
+            self.has_loaded, self.load_failed = True, False
 
     def unavailable(self) -> Refusal:
         if self.load_failed:
             why = "failed to load; the server's log has the cause"
         else:
-            why = "is not loaded yet" if self.was_ready_at is None else "is not ready: it has no live worker"
+            why = "is not ready: it has no live worker" if self.has_loaded else "is not loaded yet"
         return Refusal(503, f"{self} {why}", "ServiceUnavailableException")
 
     def __str__(self) -> str:
@@ -77,13 +78,17 @@ class Catalogue:
         self._torchserve = torchserve
         self._expected = list(expected)
         self._models = _by_name(self._expected)
-        self._is_following = False
+        self._is_following = self._is_stale = False
         self._refreshing: asyncio.Future[None] | None = None
         self._refreshed_at = -math.inf
         self.trouble: Refusal | None = None  # why the last look at TorchServe failed
 
     def follow(self) -> None:
         self._is_following = True
+
+    def mark_stale(self) -> None:
+        """The next inference request has TorchServe asked again."""
+        self._is_stale = True
 
     def names(self) -> list[str]:
         return sorted(self._models)
@@ -118,9 +123,11 @@ class Catalogue:
         )
 
     async def find_for_inference(self, name: str, version: str = "") -> Servable:
-        """Asks TorchServe only if the last look would mean a refusal."""
+        """Asks TorchServe only if the last look is stale, or would mean a refusal."""
         servable = self._lookup(name, version)
-        return servable if servable is not None and servable.is_ready else await self.find(name, version)
+        if servable is not None and servable.is_ready and not self._is_stale:
+            return servable
+        return await self.find(name, version)
 
     async def schema(self, servable: Servable) -> Schema:
         if servable.schema is None:
@@ -147,6 +154,7 @@ class Catalogue:
         return next((one for one in versions if number is not None and whole_number(one.version) == number), None)
 
     async def _look(self) -> None:
+        self._is_stale = False
         try:
             names, workflows = await self._torchserve.model_names(), await self._torchserve.workflow_names()
             found = [one for name in names for one in await self._torchserve.registrations(name)]

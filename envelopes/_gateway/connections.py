@@ -149,6 +149,10 @@ class _Connection(asyncio.Protocol):
         self._fail(Unreachable())
         self._parser = None  # it refers back to us
 
+    def on_message_begin(self) -> None:
+        if self._is_whole:
+            raise ValueError("an answer that nobody asked for")  # which `feed_data` raises as its own error
+
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.decode("latin-1").lower()] = value.decode(errors="replace")
 

@@ -24,6 +24,7 @@ _DEFAULTS = {
     "decode_input_request": "false",
     "disable_system_metrics": "true",
     "job_queue_size": "1000",
+    "prefer_direct_buffer": "true",
 }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from envelopes._launcher.java import find_java
 from envelopes._launcher.logs import log_configuration
 from envelopes._launcher.store import Entry
 
+_JAVA_VARIABLES = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
 _LONGEST_TEMPORARY_PATH = 60  # workers' sockets go under it, and a socket's path has about 104 bytes
 
 
@@ -88,6 +90,7 @@ def _command(java: Path, java_version: int, home: Path, properties: Mapping[str,
     class_path = [f"{package}/frontend/*"]
     if plugins := properties.get("plugins_path"):
         class_path.append(plugins if "*" in plugins else f"{plugins}/*")
+    chosen = " ".join([properties.get("vmargs", ""), *(os.environ.get(name, "") for name in _JAVA_VARIABLES)])
     return [
         str(java),
         "-Dfile.encoding=UTF-8",
@@ -98,6 +101,9 @@ def _command(java: Path, java_version: int, home: Path, properties: Mapping[str,
             if java_version >= 24
             else []
         ),
+        "-Dio.netty.leakDetection.level=disabled",
+        # The frontend keeps almost nothing, and Java's default collector grows to several times the memory for it.
+        *([] if re.search(r"-XX:\+Use\w+GC|-Xm[sx]", chosen) else ["-XX:+UseSerialGC", "-Xms32m"]),
         *properties.get("vmargs", "").split(),
         f"-Dmodel_server_home={package.parent}",
         f"-Djava.io.tmpdir={home}",

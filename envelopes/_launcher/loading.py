@@ -40,8 +40,9 @@ class Loading:
 
     def on_worker_end(self, model: str, error: str) -> None:
         """TorchServe starts a failed worker again and again, so an error is shown only when it changes."""
+        self.catalogue.mark_stale()
         servable = next((one for one in self._files if f"{one.name}_{one.version}" == model), None)
-        if servable is not None and servable.was_ready_at is None:
+        if servable is not None and not servable.has_loaded:
             if not servable.load_failed or self._reported.get(model) != error:
                 self._fail(servable, error or _NO_ERROR)
         elif not error:

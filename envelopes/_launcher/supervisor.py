@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import signal
-import time
 from collections.abc import Awaitable, Coroutine
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
@@ -29,7 +28,7 @@ from envelopes._launcher.store import kserve_layout, read_store
 _DRAIN_SECONDS = 25  # within the 30 that Kubernetes gives a pod by default
 _LAST_ANSWERS_SECONDS = 3  # after TorchServe dies, callers and probes get a 503 rather than a closed port
 _FOLLOW_SECONDS = 2
-_LOST_SECONDS = 4
+_MOST_MISSES = 2
 
 
 class Options(NamedTuple):
@@ -92,7 +91,9 @@ class _Supervisor:
                 advice = "; start it, or check the address" if isinstance(catalogue.trouble, Unreachable) else ""
                 raise LaunchError(f"cannot attach to {addresses.management}: {catalogue.trouble}{advice}")
             gateway = await stack.enter_async_context(self._gateway(max_bytes))
-            await self._run(gateway, Service(torchserve, catalogue, max_bytes), catalogue.refresh, _loss_of(catalogue))
+            await self._run(
+                gateway, Service(torchserve, catalogue, max_bytes), catalogue.refresh, _follow_until_lost(catalogue)
+            )
 
     def _catch_signals(self) -> None:
         self._stop_signals = asyncio.Queue()
@@ -113,9 +114,7 @@ class _Supervisor:
             with contextlib.suppress(Unreachable):  # `death` says why
                 await load()
                 await _announce(gateway, service.catalogue)
-            while True:
-                await asyncio.sleep(_FOLLOW_SECONDS)
-                await service.catalogue.refresh()
+            await asyncio.Future()  # only a failure ends this
 
         async def last_answers() -> None:
             cause = await death
@@ -140,13 +139,13 @@ async def _first_of(*coroutines: Coroutine[Any, Any, Any]) -> None:
         task.result()
 
 
-async def _loss_of(catalogue: Catalogue) -> str:
-    """Returns once a TorchServe that is not our child has refused connections for a while."""
-    last_heard = time.monotonic()
-    while time.monotonic() - last_heard < _LOST_SECONDS:
-        await asyncio.sleep(0.25)
-        if not isinstance(catalogue.trouble, Unreachable):
-            last_heard = time.monotonic()
+async def _follow_until_lost(catalogue: Catalogue) -> str:
+    """Others may change a TorchServe that is not our child, or stop it, and it tells nobody."""
+    misses = 0
+    while misses < _MOST_MISSES:
+        await asyncio.sleep(_FOLLOW_SECONDS)
+        await catalogue.refresh()
+        misses = misses + 1 if isinstance(catalogue.trouble, Unreachable) else 0
     return "TorchServe no longer answers; start it again, and then this command"
 
 
