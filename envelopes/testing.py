@@ -58,7 +58,13 @@ class LocalModel:
             described["serializedFile"] = serialized_file
         self._batch_size = config.get("batchSize", 1)
         self._context = Context(
-            name, fspath(model_dir), {"model": described}, self._batch_size, None, "0.12.0", model_yaml_config=config
+            name,
+            fspath(model_dir),
+            {"model": described, "archiverVersion": "0.12.0"},
+            self._batch_size,
+            None,
+            "0.12.0",
+            model_yaml_config=config,
         )
         self._context.metrics = MetricsStore(None, name)
         self._handle = wrap(handler, dialect)

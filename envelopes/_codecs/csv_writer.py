@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from envelopes._codecs.csv_layout import NUMBER
 from envelopes._codecs.json_tensors import describe_shapes, row_count
 from envelopes._core.datatypes import DTYPES, Array
 from envelopes._core.errors import NotAcceptable, quote
@@ -65,5 +66,4 @@ def _cells(name: str, matrix: Array) -> Any:
 
 def _inert(text: str) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe. A signed number is left as it is."""
-    is_number = text[1:].replace(".", "", 1).isdigit() and text[0] in "+-"
-    return f"'{text}" if text.startswith(_FORMULA_STARTS) and len(text) > 1 and not is_number else text
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) and len(text) > 1 and not NUMBER.fullmatch(text) else text

@@ -10,6 +10,7 @@ from envelopes._core.datatypes import DATATYPES, DTYPES, MAX_RANK, Misfit, bytes
 from envelopes._core.errors import NotAcceptable, RequestError, quote
 from envelopes._core.json_writer import base64_object, text_or_base64, writable
 from envelopes._core.limits import check_input_count, check_row_count
+from envelopes._core.results import json_tensor
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import NO_PARAMETERS, Tensor, holds_json, trusted_tensor
 from envelopes._core.values import decode_base64, to_array
@@ -98,6 +99,16 @@ def write_rows(outputs: Mapping[str, Tensor]) -> Any:
     """The rows of outputs that `row_count` has passed."""
     columns = write_columns(outputs)
     return columns if len(outputs) == 1 else [dict(zip(columns, row)) for row in zip(*columns.values())]
+
+
+def with_listed_rows(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A tensor handler's list of objects is one JSON text. Where rows are wanted, its items are the rows."""
+    listed = dict(outputs)
+    for name, tensor in outputs.items():
+        if holds_json(tensor) and tensor.size == 1 and tensor.numpy().flat[0].startswith(b"["):
+            items = json.loads(tensor.numpy().flat[0])
+            listed[name] = json_tensor(name, items, (len(items),), nan_literals=True)
+    return listed
 
 
 def row_count(outputs: Mapping[str, Tensor]) -> int | None:

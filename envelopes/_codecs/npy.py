@@ -14,7 +14,7 @@ import numpy as np
 from envelopes._codecs.raw import Buffer, read_raw
 from envelopes._core.datatypes import DATATYPES, DTYPES, MAX_RANK, Array, Misfit
 from envelopes._core.errors import LimitError, NotAcceptable, RequestError, quote
-from envelopes._core.limits import check_empty_shape, check_input_count, check_row_count
+from envelopes._core.limits import check_empty_shapes, check_input_count, check_row_count
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import NO_PARAMETERS, Tensor, trusted_tensor
 
@@ -44,7 +44,7 @@ def read_npy(name: str, body: Buffer, limits: Settings) -> Tensor:
         dtype, order, shape, data = _split(memoryview(body))
         count = math.prod(shape)
         if not count:
-            check_empty_shape(name, shape, limits)
+            check_empty_shapes({name: shape}, limits)
         if count * dtype.itemsize != len(data) or not dtype.itemsize:
             raise Misfit(f"its header describes {quote(list(shape))} of {dtype}, but {len(data):,} bytes follow")
         if dtype.kind in "SU":
@@ -89,6 +89,8 @@ def write_npz(tensors: Mapping[str, Tensor]) -> bytes:
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for name, tensor in tensors.items():
+            if not name.isprintable() or len(name) > _MAX_HEADER_BYTES:
+                raise NotAcceptable(f"{quote(name)} cannot be the name of a file in it")
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), write_npy(tensor))  # no timestamp, so replies repeat
     return file.getvalue()
 

@@ -13,7 +13,7 @@ from envelopes._core.datatypes import DTYPES, MAX_RANK, Array, Misfit, bytes_arr
 from envelopes._core.errors import RequestError, quote
 from envelopes._core.json_reader import NumberBlock, plain
 from envelopes._core.json_writer import writable
-from envelopes._core.limits import check_empty_shape, check_row_count
+from envelopes._core.limits import check_empty_shapes, check_row_count
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import NO_PARAMETERS, Parameters, Shape, Tensor, holds_json, trusted_tensor
 from envelopes._core.values import decode_base64, to_array
@@ -172,6 +172,8 @@ def _read_shape(shape: Any) -> Shape:
         shape = [int(size) if type(size) is float and size.is_integer() else size for size in shape]
         if not _INTEGERS.issuperset(map(type, shape)):
             raise Misfit(f"its shape must be a list of whole numbers, not {quote(plain(shape))}")
+    if shape and max(shape) >= 2**63:
+        raise Misfit("its shape has a size past 64 bits")
     if shape and min(shape) < 0 and [size for size in shape if size < 0] != [-1]:
         raise Misfit(f"its shape {quote(shape)} may have no negative size but a single -1")
     return tuple(shape)
@@ -205,7 +207,7 @@ def _reshaped(name: str, array: Array, shape: Shape, is_any_shape: bool, limits:
     if array.ndim > 1 and array.shape != shape[: None if count else array.ndim]:
         raise Misfit(f"its data is nested as {list(array.shape)}, but its shape is {list(shape)}")
     if not count:
-        check_empty_shape(name, shape, limits)
+        check_empty_shapes({name: shape}, limits)
     return array.reshape(shape)
 
 

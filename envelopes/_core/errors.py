@@ -34,8 +34,10 @@ class NotAcceptable(RequestError):
 class LimitError(RequestError):
     status = 413
 
-    def __init__(self, what: str, setting: str, limit: int) -> None:
-        super().__init__(f"{what} is past the limit of {limit:,} (setting envelope.{setting})")
+    def __init__(self, what: str, setting: str | None, limit: int) -> None:
+        super().__init__(
+            f"{what} is past the limit of {limit:,}" + (f" (setting envelope.{setting})" if setting else "")
+        )
 
 
 class UnsupportedMedia(RequestError):

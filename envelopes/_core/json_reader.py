@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from envelopes._core.datatypes import MAX_RANK, Array
-from envelopes._core.errors import RequestError
+from envelopes._core.errors import LimitError, RequestError
 
 try:
     import simdjson
@@ -23,6 +23,7 @@ except ImportError:  # no wheel for this Python or platform
 LAZY_BYTES = 4096  # below this, Python lists are quicker than walking simdjson's tree
 _SHARED_PARSER_BYTES = 16 << 20  # a parser keeps buffers as large as its largest document
 _SATURATED = 0xFFFFFF  # simdjson counts no further, and pysimdjson overruns the lists it sizes by that count
+_MAX_CONTAINERS = 1 << 22  # each is 3 bytes of a body, and up to 100 in Python
 _MAX_WALKED_KEYS = 64  # looking a key up is a linear scan
 _MAX_WALKED_OBJECTS = 4096
 _EXACT_FLOATS = 2.0**53
@@ -66,6 +67,9 @@ class NumberBlock:
 
 def read_json(body: bytes | bytearray, lazy: bool = False) -> Any:
     """The document in `body`. If `lazy`, a `NumberBlock` may stand for any list of numbers in it."""
+    if len(body) > _MAX_CONTAINERS and not (_has_at_most(body, b"[", 4096) and _has_at_most(body, b"{", 4096)):
+        if body.count(b"[") + body.count(b"{") > _MAX_CONTAINERS:
+            raise LimitError("the count of arrays and objects in the JSON", None, _MAX_CONTAINERS)
     if simdjson is not None:
         try:
             if lazy and len(body) >= LAZY_BYTES:

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,12 @@ def write_json(document: Any) -> bytes:
 def write_json_with_nan(document: Any) -> bytes:
     """As `write_json`, but with the `NaN` and `Infinity` literals that TF-Serving's clients expect."""
     text = write_json(document)
-    return _write_slowly(document, nan_literals=True) if b"null" in text else text
+    if b"null" not in text:
+        return text
+    try:
+        return orjson.dumps(_with_literals(document), option=_OPTIONS)
+    except TypeError:
+        return _write_slowly(document, nan_literals=True)
 
 
 def write_result(result: Any, nan_literals: bool = False) -> bytes:
@@ -90,6 +96,20 @@ def _prepared(value: Any) -> Any:
 def _member(key: Any, value: Any) -> Any:
     is_binary = isinstance(value, (bytes, bytearray)) and str(key).endswith("_bytes")  # TF-Serving's convention
     return base64_object(bytes(value)) if is_binary else _prepared(value)
+
+
+def _with_literals(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_literals(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_with_literals(item) for item in value]
+    if isinstance(value, (float, np.floating)):
+        return value if math.isfinite(value) else orjson.Fragment(json.dumps(float(value)))
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        return value
+    literals = [json.dumps(number).encode() for number in value[~np.isfinite(value)].tolist()]
+    between = write_json(value).split(b"null")
+    return orjson.Fragment(b"".join(chain.from_iterable(zip(between, [*literals, b""]))))
 
 
 def _write_slowly(document: Any, nan_literals: bool) -> bytes:

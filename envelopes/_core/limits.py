@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from envelopes._core.errors import LimitError, quote
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import Shape
+
+_BYTES_CHARGED_PER_ABSENT_ELEMENT = 64
 
 
 def check_input_count(count: int, settings: Settings) -> None:
@@ -19,10 +22,15 @@ def check_row_count(count: int, settings: Settings) -> None:
         raise LimitError(f"a count of {count:,} rows", "max_rows", settings.max_rows)
 
 
-def check_empty_shape(name: str, shape: Shape, settings: Settings) -> None:
+def check_empty_shapes(shapes: Mapping[str, Shape], settings: Settings) -> None:
     """No bytes back the other sizes of a shape with a zero in it, yet lists and reductions are built from them."""
-    what = f"the shape {quote(list(shape))} of the empty tensor {quote(name)}"
-    if math.prod(shape[: shape.index(0)]) > settings.max_rows:
-        raise LimitError(what, "max_rows", settings.max_rows)
-    if math.prod(filter(None, shape)) * 8 > settings.max_request_bytes:
-        raise LimitError(what, "max_request_bytes", settings.max_request_bytes)
+    lists = elements = 0
+    for name, shape in shapes.items():
+        if 0 in shape:
+            lists += math.prod(shape[: shape.index(0)])
+            elements += math.prod(filter(None, shape))
+            what = f"the shape {quote(list(shape))} of the empty tensor {quote(name)}"
+            if lists > settings.max_rows:
+                raise LimitError(what, "max_rows", settings.max_rows)
+            if elements * _BYTES_CHARGED_PER_ABSENT_ELEMENT > settings.max_request_bytes:
+                raise LimitError(what, "max_request_bytes", settings.max_request_bytes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,16 @@ def stacked_tensor(name: str, results: Sequence[Any], shape: Shape) -> Tensor:
 def json_tensor(name: str, results: Sequence[Any], shape: Shape, nan_literals: bool = False) -> Tensor:
     texts = [write_result(result, nan_literals) for result in results]
     return trusted_tensor(name, bytes_array(texts, shape), "BYTES", JSON_CONTENT)
+
+
+def columns_if_table(value: Any) -> Any:
+    """A DataFrame as a dict of arrays, and anything else as it is."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(value, pandas.DataFrame):
+        return value
+    if not value.columns.is_unique:
+        raise ResultError("the DataFrame has two columns of one name")
+    return {str(name): value[name].to_numpy() for name in value.columns}
 
 
 def is_dict_of_arrays(result: Any) -> bool:

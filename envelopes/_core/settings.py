@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -11,6 +12,7 @@ from envelopes._core.errors import ConfigError, quote
 
 SCHEMA_KEYS = ("inputs", "outputs")
 _VARIABLE_PREFIX = "ENVELOPES_"
+_SERVICE_LINK = re.compile(r"_(SERVICE_HOST|PORT(_.*)?)$")  # what Kubernetes sets for a service named envelopes
 _SWITCH_WORDS = {
     "true": True,
     "1": True,
@@ -54,13 +56,8 @@ class Settings:
             elif key not in SCHEMA_KEYS:
                 raise ConfigError(f"envelope.{key} is not a setting{_suggestion(str(key), [*names, *SCHEMA_KEYS])}")
         for variable in environment:
-            # Only near misses: Kubernetes sets ENVELOPES_PORT and the like for a service of this name.
             name = variable.removeprefix(_VARIABLE_PREFIX).lower()
-            if (
-                variable.startswith(_VARIABLE_PREFIX)
-                and name not in names
-                and difflib.get_close_matches(name, names, 1, 0.8)
-            ):
+            if variable.startswith(_VARIABLE_PREFIX) and name not in names and not _SERVICE_LINK.search(variable):
                 raise ConfigError(f"{variable} is not a setting{_suggestion(name, names)}")
         return cls(**values)
 

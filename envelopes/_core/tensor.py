@@ -11,7 +11,8 @@ from typing import Any, TypeVar, Union
 
 import numpy as np
 
-from envelopes._core.datatypes import DATATYPES, DTYPES, Array, bytes_array, convert
+from envelopes._core.datatypes import DATATYPES, DTYPES, INTEGER_RANGES, Array, bytes_array, convert
+from envelopes._core.values import to_array
 
 Parameter = Union[bool, int, float, str]
 Parameters = Mapping[str, Parameter]
@@ -217,6 +218,8 @@ def _from_sequence(data: Sequence[Any], datatype: str | None) -> Array:
     array = np.array(data)
     if array.dtype.kind in "SU":
         raise TypeError("strings and numbers are mixed")
+    if array.dtype.kind == "f" and datatype in INTEGER_RANGES and array.size and np.abs(array).max() >= 2**53:
+        return to_array(np.array(data, object).tolist(), datatype)  # numpy has rounded integers that stand by floats
     if array.dtype.kind == "f" and array.size and array.max() >= 2**63:
         # numpy makes floats of integers that straddle the top of INT64
         exact = np.array(data, object)

@@ -31,36 +31,59 @@ _RENDERERS = {
 def parse(message: Message, model: Model, preferred: str = "") -> Request | None:
     """None if the request is in no dialect and goes to a row handler as it is.
 
-    `preferred` takes whatever is not plainly in another dialect, and so words the error for a faulty request.
+    The first rule that applies decides:
+    1. The gateway has named a dialect, or the body has v2's binary framing.
+    2. The body is JSON that only v2 or TF-Serving's row form can mean.
+    3. A row handler without a schema is offered nothing else.
+    4. Other JSON goes by its structure, and any other body by its Content-Type. In doubt, the server's `preferred`
+       dialect or the route's takes it, and so words the error.
     """
-    headers = message.headers
+    headers, media_type = message.headers, message.media_type
     if headers.get(DIALECT_HEADER) in PARSERS:
         return PARSERS[headers[DIALECT_HEADER]](message, model)
-    media_type = message.media_type
     if JSON_LENGTH_HEADER in headers or media_type == SAGEMAKER_BINARY:
         return oip.parse(message, model)
-    if media_type != JSON and not is_json_type(media_type) and not (media_type in UNLABELLED and _may_be_json(message)):
-        return _parse_by_type(message, model, preferred)
-    try:
-        inflated = json_message(message, model)
-        document = lazy_document(inflated)
-    except LimitError:
-        raise
-    except RequestError:
-        return _parse_by_type(message, model, preferred)
-    if oip.is_request(document):
-        return oip.from_frame(document, NO_BINARY, inflated, model)
-    if type(document) is dict and "instances" in document and "instances" not in model.takes.by_name:
-        return tfserving.from_document(document, inflated, model)
-    return _parse_other_json(document, inflated, model, preferred)
+    inflated, document = (
+        _as_json(message, model) if media_type == JSON or _may_be_json(message, model) else (None, None)
+    )
+    if inflated is not None:
+        if oip.is_request(document):
+            return oip.from_frame(document, NO_BINARY, inflated, model)
+        if _has_protocol_key(document, "instances", model):
+            return tfserving.from_document(document, inflated, model)
+    if model.takes_rows and not model.takes.specs:
+        return None
+    if inflated is not None and (media_type not in UNLABELLED - {""} or _expects_protocol(message, preferred)):
+        return _by_structure(document, inflated, model, preferred)
+    return _by_content_type(message, model, preferred)
 
 
 def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
     return _RENDERERS[type(request.reply_options)](outputs, request, model)
 
 
-def _may_be_json(message: Message) -> bool:
+def _as_json(message: Message, model: Model) -> tuple[Message | None, Any]:
+    try:
+        inflated = json_message(message, model)
+        return inflated, lazy_document(inflated)
+    except LimitError:
+        raise
+    except RequestError:
+        return None, None
+
+
+def _may_be_json(message: Message, model: Model) -> bool:
+    media_type = message.media_type
+    if media_type not in UNLABELLED:
+        return is_json_type(media_type)
+    if media_type and _takes_whole_body(model) and not _is_on_protocol_route(message):
+        return False  # text or bytes for a model that takes just that, whatever they look like
     return looks_like_json(message) or is_zlib(message.body)
+
+
+def _takes_whole_body(model: Model) -> bool:
+    takes = model.takes
+    return bool(takes.translator) or ([spec.datatype for spec in takes.specs] == ["BYTES"] and not takes.is_document)
 
 
 def _is_on_protocol_route(message: Message) -> bool:
@@ -68,44 +91,50 @@ def _is_on_protocol_route(message: Message) -> bool:
     return "explain" in message.headers and "url_path" not in message.headers
 
 
-def _parse_by_type(message: Message, model: Model, preferred: str) -> Request | None:
-    media_type = message.media_type
-    if model.takes_rows and not model.takes.specs:
-        return None
-    expects_json = preferred in ("oip", "tfserving") or (not preferred and _is_on_protocol_route(message))
-    takes_one_text = [spec.datatype for spec in model.takes.specs] == ["BYTES"] or model.takes.translator
-    if expects_json and media_type in UNLABELLED and not takes_one_text:
-        if _is_on_protocol_route(message) or _may_be_json(message):
+def _expects_protocol(message: Message, preferred: str) -> bool:
+    if preferred == "sagemaker" or "url_path" in message.headers:
+        return False
+    return bool(preferred) or _is_on_protocol_route(message)
+
+
+def _has_protocol_key(document: Any, key: str, model: Model) -> bool:
+    return type(document) is dict and key in document and key not in model.takes.by_name
+
+
+def _by_structure(document: Any, message: Message, model: Model, preferred: str) -> Request | None:
+    takes, is_routed = model.takes, _is_on_protocol_route(message)
+    if takes.is_document or (takes.translator and not is_routed):
+        return sagemaker.parse(message, model)
+    if _has_protocol_key(document, "inputs", model):
+        if model.takes_rows and type(document["inputs"]) is str:
+            return None  # Hugging Face's form
+        if preferred == "oip" and not _is_columnar(document["inputs"]):
+            return oip.from_frame(document, NO_BINARY, message, model)
+        return tfserving.from_document(document, message, model)
+    is_tensors = is_list(document) or (
+        type(document) is dict and bool(document) and document.keys() == takes.by_name.keys()
+    )
+    if (is_tensors and not is_routed) or preferred == "sagemaker" or not (preferred or is_routed):
+        return sagemaker.from_document(document, message, model)
+    return PARSERS[preferred or "tfserving"](message, model)
+
+
+def _by_content_type(message: Message, model: Model, preferred: str) -> Request | None:
+    media_type, takes_whole_body = message.media_type, _takes_whole_body(model)
+    if media_type in UNLABELLED and _expects_protocol(message, preferred) and not takes_whole_body:
+        if _is_on_protocol_route(message) or looks_like_json(message):
             return oip.parse(message, model)  # which says what is wrong with the JSON
     if model.takes_rows and not is_json_type(media_type):
         # An image for a handler that decodes images itself, whatever tensor its schema describes.
-        if not is_readable(media_type, model) or (media_type not in TABLE_TYPES and not takes_one_text):
+        if not is_readable(media_type, model) or (media_type not in TABLE_TYPES and not takes_whole_body):
             return None
     return sagemaker.parse(message, model)
-
-
-def _parse_other_json(document: Any, message: Message, model: Model, preferred: str) -> Request | None:
-    takes = model.takes
-    if model.takes_rows and not takes.specs:
-        return None
-    on_protocol_route = _is_on_protocol_route(message)
-    if takes.is_document or takes.translator or message.media_type == takes.media_type == "text/plain":
-        if takes.is_document or not on_protocol_route:
-            return sagemaker.parse(message, model)
-    names_the_inputs = type(document) is dict and takes.specs and document.keys() == takes.by_name.keys()
-    if not on_protocol_route and (is_list(document) or names_the_inputs):
-        return sagemaker.from_document(document, message, model)
-    has_inputs = type(document) is dict and "inputs" in document and "inputs" not in takes.by_name
-    if preferred == "oip" and not (has_inputs and _is_columnar(document["inputs"])):
-        return oip.from_frame(document, NO_BINARY, message, model)
-    if has_inputs or preferred == "tfserving" or (on_protocol_route and not preferred):
-        return tfserving.from_document(document, message, model)
-    return sagemaker.from_document(document, message, model)
 
 
 def _is_columnar(inputs: Any) -> bool:
     """Whether `inputs` is TF-Serving's beyond doubt, rather than a faulty v2 list of tensors."""
     if type(inputs) is dict:
         return bool(inputs) and not {"name", "datatype"} & inputs.keys()
-    shape = getattr(inputs, "shape", ())
-    return len(shape) > 1 or (type(inputs) is list and bool(inputs) and type(inputs[0]) is list)
+    if type(inputs) is list:
+        return bool(inputs) and is_list(inputs[0])
+    return len(getattr(inputs, "shape", ())) > 1

@@ -19,6 +19,7 @@ class Model:
     takes_rows: bool = False  # a row handler, rather than a TensorHandler
     takes_bare_values: bool = False  # a row handler with BaseHandler's own preprocess
     batch_size: int = 1
+    is_workflow_node: bool = False
 
     @cached_property
     def takes(self) -> Signature:

@@ -13,7 +13,7 @@ from envelopes._core.tensor import Outputs, Tensor
 from envelopes._dialects import oip
 from envelopes._dialects.json_bodies import is_json_type, lazy_document
 from envelopes._dialects.model import Model
-from envelopes._dialects.sagemaker_inputs import is_whole_body, read_body, read_document, sniffed_type
+from envelopes._dialects.sagemaker_inputs import is_whole_body, media_types_in, read_body, read_document, sniffed_type
 from envelopes._dialects.sagemaker_outputs import WRITERS, write_outputs
 
 
@@ -43,8 +43,6 @@ def from_document(document: Any, message: Message, model: Model) -> Request:
 
 def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
     options = request.reply_options
-    if type(options) is oip.ReplyOptions:
-        return oip.render(outputs, request, model)
     refusals = []
     for media_type in options.media_types:
         if media_type == SAGEMAKER_BINARY:
@@ -58,6 +56,7 @@ def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
 
 def _reply_options(message: Message, request_type: str, is_one_item: bool, model: Model) -> ReplyOptions:
     own_type = [model.gives.media_type] if model.gives.media_type else []
-    mirrored = [request_type] if request_type in WRITERS else []
-    offers = dict.fromkeys([*own_type, *mirrored, JSON, *WRITERS, SAGEMAKER_BINARY])
-    return ReplyOptions(acceptable(message.headers.get("accept"), list(offers)), is_one_item, message.id)
+    mirrored = [request_type] if request_type in WRITERS else media_types_in(request_type)
+    accept = message.headers.get("accept", "")
+    offers = dict.fromkeys([*own_type, *mirrored, JSON, *WRITERS, SAGEMAKER_BINARY, *media_types_in(accept)])
+    return ReplyOptions(acceptable(accept, list(offers)), is_one_item, message.id)

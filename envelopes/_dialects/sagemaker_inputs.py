@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import re
 from itertools import islice
 from typing import Any
 
@@ -28,12 +29,18 @@ TABLE_TYPES = (*NPY_TYPES, NPZ, "text/csv", *JSON_LINES_TYPES)
 
 _RAW_TYPES = (OCTET_STREAM, "binary/octet-stream", "application/x-image", "file-path/raw-bytes")
 _RAW_FAMILIES = ("image/", "audio/", "video/")
+_MEDIA_TYPE = re.compile(r"(?:image|audio|video)/[\w.+-]+|application/x-image", re.ASCII)
 # Python's other codecs include transforms, such as punycode, whose time grows faster than their input.
 _CHARSET_FAMILIES = ("utf-", "iso8859", "iso2022", "cp", "ascii", "mac-", "koi8", "gb", "big5", "euc_", "shift_jis")
 
 
 def is_readable(media_type: str, model: Model) -> bool:
     return media_type in TABLE_TYPES or media_type == model.takes.media_type or is_whole_body(media_type, model)
+
+
+def media_types_in(text: str) -> list[str]:
+    """The types of images, sounds and videos that a header names."""
+    return _MEDIA_TYPE.findall(text.lower())[:16]
 
 
 def is_whole_body(media_type: str, model: Model) -> bool:

@@ -23,7 +23,7 @@ def write_outputs(outputs: Outputs[Tensor], media_type: str, is_one_item: bool, 
         tensor = _lone(outputs)
         if tensor.shape == (1,) and holds_json(tensor):  # one document in, one document out
             outputs = Outputs({tensor.name: with_array(tensor, tensor.numpy().reshape(()))})
-    body = WRITERS.get(media_type, _raw)(outputs, model)
+    body = WRITERS[media_type](outputs, model) if media_type in WRITERS else _media(outputs, media_type, model)
     # The SDK's deserializers compare Content-Type whole, so CSV must go without a charset.
     needs_charset = media_type == "text/plain" and not body.isascii()
     return Reply(body, {"content-type": f"{media_type}; charset=utf-8" if needs_charset else media_type})
@@ -40,7 +40,10 @@ def _json(outputs: Outputs[Tensor], model: Model) -> bytes:
 
 
 def _json_lines(outputs: Outputs[Tensor], model: Model) -> bytes:
-    if json_tensors.row_count(outputs) is not None:
+    listed = outputs if model.takes_rows else json_tensors.with_listed_rows(outputs)
+    if json_tensors.row_count(listed) is not None:
+        rows = json_tensors.write_rows(listed)
+    elif json_tensors.row_count(outputs) is not None:
         rows = json_tensors.write_rows(outputs)
     else:
         value = json_tensors.write_columns(outputs)
@@ -53,6 +56,15 @@ def _raw(outputs: Outputs[Tensor], model: Model) -> bytes:
     if tensor.datatype != "BYTES" or tensor.size != 1 or holds_json(tensor):
         raise NotAcceptable(f"it holds one BYTES element, and the output is {tensor.datatype} {list(tensor.shape)}")
     return bytes(tensor.numpy().flat[0])
+
+
+def _media(outputs: Outputs[Tensor], media_type: str, model: Model) -> bytes:
+    """An image, a sound or a video. A label that a model gives for one must not go out under its type."""
+    body = _raw(outputs, model)
+    is_text = b"\0" not in body and body.decode(errors="ignore").encode() == body
+    if is_text and media_type != model.gives.media_type and not media_type.endswith("+xml"):
+        raise NotAcceptable("the output is text")
+    return body
 
 
 def _text(outputs: Outputs[Tensor], model: Model) -> bytes:

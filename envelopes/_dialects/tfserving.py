@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from envelopes._codecs import json_tensors
-from envelopes._core.datatypes import Misfit
+from envelopes._core.datatypes import Misfit, python_values
 from envelopes._core.errors import RequestError, quote
 from envelopes._core.json_reader import plain
 from envelopes._core.json_writer import write_json_with_nan
@@ -19,6 +19,7 @@ from envelopes._dialects.json_bodies import json_message, lazy_document
 from envelopes._dialects.model import Model
 from envelopes._schema.enforcement import conforming_inputs
 
+_ROW_FIELDS = ("data", "body")
 _PROTOCOL_KEYS = ("instances", "inputs", "signature_name")
 
 
@@ -49,9 +50,8 @@ def from_document(document: Any, message: Message, model: Model) -> Request:
     check_row_count(len(instances), model.settings)
     options = ReplyOptions("explanations" if is_explain else "predictions", len(instances))
     if model.takes_rows and not model.takes_bare_values:
-        if model.takes.specs:
-            conforming_inputs(_tensors(instances, model), model.takes)
-        return Request(parameters=parameters, reply_options=options, rows=_rows(instances, model))
+        rows = _conforming_rows(instances, model) if model.takes.specs else _rows(instances, model)
+        return Request(parameters=parameters, reply_options=options, rows=rows)
     return Request(_tensors(instances, model), parameters, options)
 
 
@@ -59,14 +59,13 @@ def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
     key, instance_count = request.reply_options
     if instance_count is None:
         return Reply(write_json_with_nan({key: json_tensors.write_columns(outputs)}))
+    listed = outputs if model.takes_rows else json_tensors.with_listed_rows(outputs)
+    if json_tensors.row_count(listed) == instance_count:
+        outputs = Outputs(listed)
     first = next(iter(outputs.values()), None)
-    if first is not None and len(outputs) == 1 and holds_json(first):
-        if len(first.shape) == 1 and (request.rows is not None or first.size == instance_count):
+    if first is not None and len(outputs) == 1 and holds_json(first) and len(first.shape) == 1:
+        if request.rows is not None or first.size == instance_count:
             return Reply(b'{"%b":[%b]}' % (key.encode(), b",".join(first.numpy().tolist())))
-        # A tensor handler's list of objects, one for each instance, arrives as a single JSON text.
-        value = json_tensors.nested(first)
-        if type(value) is list and len(value) == instance_count:
-            return Reply(write_json_with_nan({key: value}))
     if json_tensors.row_count(outputs) != instance_count:
         raise RequestError(
             f"the outputs, {json_tensors.describe_shapes(outputs)}, do not have one row for each of the "
@@ -80,6 +79,24 @@ def _tensors(instances: Any, model: Model) -> dict[str, Tensor]:
         name = model.takes.specs[0].name
         return {name: json_tensor(name, plain(instances), (len(instances),))}
     return json_tensors.read_rows(instances, model.takes, model.settings)
+
+
+def _conforming_rows(instances: Any, model: Model) -> list[Any]:
+    """Instances keep the form that they were sent in, and their numbers take the schema's datatypes."""
+    takes, records = model.takes, instances if type(instances) is list else []
+    field = next(
+        (key for key in _ROW_FIELDS if records and all(type(one) is dict and key in one for one in records)), None
+    )
+    if field and len(takes.specs) == 1 and field not in takes.by_name and not takes.is_document:
+        # TorchServe's handlers look for their one input under such a key, beside others such as `target`.
+        values = _conforming_rows([record[field] for record in records], model)
+        return [{**row, field: value} for row, value in zip(_rows(instances, model), values)]
+    tensors = conforming_inputs(_tensors(instances, model), takes)
+    if model.settings.stock or any(tensor.datatype == "BYTES" or not tensor.shape for tensor in tensors.values()):
+        return _rows(instances, model)
+    columns = [python_values(tensor.numpy()) for tensor in tensors.values()]
+    is_named = bool(records) and json_tensors.is_record(records[0])
+    return [dict(zip(tensors, row)) for row in zip(*columns)] if is_named else list(columns[0])
 
 
 def _rows(instances: Any, model: Model) -> list[Any]:

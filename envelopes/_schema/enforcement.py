@@ -27,10 +27,11 @@ def conforming_inputs(inputs: Mapping[str, Tensor], takes: Signature) -> dict[st
     for spec in takes.specs:
         tensor = inputs[spec.name]
         if not spec.fits(tensor.shape):
-            # v2 clients send a scalar as [1], since Triton has no empty shape.
-            if spec.shape or tensor.shape != (1,) or spec.is_opaque:
+            # v2 clients send a scalar as [1], since Triton has no empty shape, and others one text as no list.
+            is_lone_text = spec.datatype == "BYTES" and not tensor.shape and spec.fits((1,))
+            if not is_lone_text and (spec.shape or tensor.shape != (1,) or spec.is_opaque):
                 raise RequestError(f"input {quote(spec.name)} has shape {list(tensor.shape)}; the model expects {spec}")
-            tensor = with_array(tensor, tensor.numpy().reshape(()))
+            tensor = with_array(tensor, tensor.numpy().reshape((1,) if is_lone_text else ()))
         try:
             conforming[spec.name] = _converted(tensor, spec)
         except Misfit as problem:

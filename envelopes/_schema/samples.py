@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mimetypes
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import numpy as np
 from envelopes._core.datatypes import Misfit
 from envelopes._core.errors import ConfigError, ResultError
 from envelopes._core.messages import JSON, OCTET_STREAM
-from envelopes._core.results import json_tensor
+from envelopes._core.results import columns_if_table, json_tensor
 from envelopes._core.tensor import Tensor, holds_json, is_array, is_torch_tensor, trusted_tensor
 from envelopes._core.values import to_array
 from envelopes._schema.signature import Signature
@@ -29,13 +28,9 @@ class Sample(NamedTuple):
 
 def read_sample(sample: Any, lone_name: str) -> Sample:
     """Raises TypeError or ValueError for a value that no tensor can hold."""
-    pandas = sys.modules.get("pandas")
-    if pandas is not None and isinstance(sample, pandas.DataFrame):
-        if not sample.columns.is_unique:
-            raise ValueError("the DataFrame has two columns of one name")
-        return Sample(
-            {str(name): Tensor(str(name), sample[name].to_numpy()) for name in sample.columns}, "text/csv", "table"
-        )
+    columns = columns_if_table(sample)
+    if columns is not sample:
+        return Sample({name: _only_tensor(name, column) for name, column in columns.items()}, "text/csv", "table")
     if isinstance(sample, Path):
         media_type = mimetypes.guess_type(sample.name)[0] or ""
         is_opaque_media = media_type.partition("/")[0] in ("image", "audio", "video")
@@ -50,7 +45,7 @@ def read_sample(sample: Any, lone_name: str) -> Sample:
         return Sample({lone_name: Tensor(lone_name, bytes(sample))}, OCTET_STREAM, "bytes")
     if is_torch_tensor(sample):
         return Sample({lone_name: Tensor(lone_name, sample)}, "tensor/pt", "torch")
-    if is_array(sample) or isinstance(sample, np.generic):
+    if is_array(sample) or hasattr(sample, "__array__"):
         name = sample.name if isinstance(sample, Tensor) else lone_name
         return Sample({name: Tensor(name, sample)}, "application/x-npy", "array")
     if isinstance(sample, tuple) and sample and all(map(is_array, sample)):
@@ -83,7 +78,10 @@ def signature_of(sample: Any, direction: str, translator: Translator | None) -> 
 
 
 def _only_tensor(name: str, value: Any) -> Tensor:
-    tensors = read_sample(value, name).tensors
+    try:
+        tensors = read_sample(value, name).tensors
+    except TypeError as error:
+        raise ValueError(f"in {name!r}, {error}") from None
     if len(tensors) != 1:
         raise ValueError(f"{name!r} holds several tensors; use one flat dict")
     return Tensor(name, next(iter(tensors.values())))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
-import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +11,12 @@ from envelopes._core.messages import Message, Reply, Request
 from envelopes._core.tensor import Outputs, Tensor
 from envelopes._dialects import auto
 from envelopes._dialects.model import Model
+from envelopes._worker.driving import entry_point
 from envelopes._worker.loading import check_unpacked_archive, load_model
 from envelopes._worker.row_calls import HandleFunction, RowCalls, is_vision_handler
 from envelopes._worker.service import Service
 from envelopes._worker.tensor_calls import TensorCalls
+from envelopes._worker.warm_up import warm_up
 
 
 class SelfEnveloped:
@@ -24,10 +24,7 @@ class SelfEnveloped:
 
 
 class PredictsTensors(SelfEnveloped, ABC):
-    """What an envelope needs of a `TensorHandler`."""
-
-    @abstractmethod
-    def handle(self, data: Any, context: Any) -> Any: ...
+    """What an envelope needs of a `TensorHandler`, to call it in place of the handler's own envelope."""
 
     @abstractmethod
     def _call(self, inputs: dict[str, Any], parameters: dict[str, Any], explain: bool, context: Any) -> Any: ...
@@ -36,81 +33,26 @@ class PredictsTensors(SelfEnveloped, ABC):
     def _describe(self, rows: Any, context: Any) -> list[Any]: ...
 
     @abstractmethod
-    def _overrides_handle(self) -> bool: ...
+    def _only_calls_envelope(self, handle_fn: HandleFunction) -> bool: ...
 
 
-class Envelope(ABC):
+class Envelope:
     """Wraps a handler's entry point, and owns batching and fault isolation.
 
     A dialect is a subclass with `parse_input` and `format_output`. Both see one request at a time and keep nothing;
-    what the second must know from the first travels in `Request.reply_options`.
+    what the second must know from the first travels in `Request.reply_options`. As they stand here, they are `auto`.
     """
 
-    _passes_the_unreadable = False
+    _dialect = ""
 
     def __init__(self, handle_fn: HandleFunction) -> None:
         check_unpacked_archive(Path.cwd())  # a worker runs in its model's folder
         self._handle_fn = handle_fn
-        self._handler = getattr(handle_fn, "__self__", handle_fn)
         self._model = Model()
-        self._service: Service | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._is_awaited = False
-        handler = self._handler
-        is_direct = isinstance(handler, PredictsTensors) and not handler._overrides_handle()
-        self._steps_aside = isinstance(handler, SelfEnveloped) and not is_direct
+        self._entry_point: HandleFunction | None = None
 
-    @abstractmethod
     def parse_input(self, message: Message) -> Request | None:
         """Raises `RequestError` for a faulty request. None sends it to a row handler as with no envelope."""
-
-    @abstractmethod
-    def format_output(self, outputs: Outputs[Tensor], request: Request) -> Reply: ...
-
-    def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
-        """TorchServe's entry point: one body for each row, or a coroutine that gives them if the worker is async."""
-        if data is None or self._steps_aside:
-            return self._handle_fn(data, context)
-        service = self._service or self._bind(context)
-        if self._steps_aside:
-            return self._handle_fn(data, context)
-        if self._is_awaited:
-            return service.serve(data, context, None)
-        # With `_run_to_end` nothing suspends, so one step runs the coroutine through, with no event loop.
-        try:
-            service.serve(data, context, self._run_to_end).send(None)
-        except StopIteration as end:
-            return end.value
-        raise AssertionError("a synchronous batch was suspended")
-
-    def _bind(self, context: Any) -> Service:
-        handler = self._handler
-        is_tensor_handler = isinstance(handler, PredictsTensors)
-        model = self._model = load_model(context, handler, takes_rows=not is_tensor_handler)
-        calls: RowCalls | TensorCalls
-        handle: HandleFunction
-        if isinstance(handler, PredictsTensors):
-            calls, handle = TensorCalls(handler._call, model, self.format_output), handler._describe
-        else:
-            handle = self._handle_fn
-            calls = RowCalls(handle, model, self.format_output, is_vision_handler(handler))
-        self._steps_aside = model.takes_rows and not model.settings.enabled
-        self._is_awaited = bool((context.model_yaml_config or {}).get("asyncCommunication")) or (
-            inspect.iscoroutinefunction(self._handle_fn) and asyncio._get_running_loop() is not None
-        )
-        self._service = Service(model, self.parse_input, calls, handle, self._passes_the_unreadable)
-        return self._service
-
-    def _run_to_end(self, awaitable: Awaitable[Any]) -> Any:
-        # One loop for the worker's life, since a handler's clients and locks stay bound to the first that they see.
-        self._loop = self._loop or asyncio.new_event_loop()
-        return self._loop.run_until_complete(awaitable)
-
-
-class _BuiltInEnvelope(Envelope):
-    _dialect = ""
-
-    def parse_input(self, message: Message) -> Request | None:
         model = self._model
         if model.takes_rows and self._dialect and message.headers.get(auto.DIALECT_HEADER) not in auto.PARSERS:
             return auto.PARSERS[self._dialect](message, model)
@@ -119,29 +61,61 @@ class _BuiltInEnvelope(Envelope):
     def format_output(self, outputs: Outputs[Tensor], request: Request) -> Reply:
         return auto.render(outputs, request, self._model)
 
+    def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
+        """TorchServe's entry point: one body for each row, or a coroutine that gives them if the worker is async."""
+        if data is None:
+            return self._handle_fn(None, context)
+        if self._entry_point is None:
+            self._entry_point = self._bound(context)
+        return self._entry_point(data, context)
 
-class OipEnvelope(_BuiltInEnvelope):
+    def _load(self, context: Any) -> None:
+        """For handlers that bring their envelope, and so have a context before the first request."""
+        self._entry_point = self._bound(context)
+        if self._entry_point is not self._handle_fn and self._has_built_in_parser():
+            warm_up(self._entry_point, self._model.schema.example, context)
+
+    def _bound(self, context: Any) -> HandleFunction:
+        handle = self._handle_fn
+        handler = getattr(handle, "__self__", handle)
+        calls: RowCalls | TensorCalls
+        if isinstance(handler, PredictsTensors) and handler._only_calls_envelope(handle):
+            self._model = load_model(context, handler, takes_rows=False)
+            calls, handle = TensorCalls(handler._call, self._model, self.format_output), handler._describe
+        elif isinstance(handler, SelfEnveloped):
+            return handle
+        else:
+            self._model = load_model(context, handler, takes_rows=True)
+            if not self._model.settings.enabled:
+                return handle
+            calls = RowCalls(handle, self._model, self.format_output, is_vision_handler(handler))
+        is_auto = self._has_built_in_parser() and not self._dialect
+        return entry_point(Service(self._model, self.parse_input, calls, handle, is_auto), self._handle_fn, context)
+
+    def _has_built_in_parser(self) -> bool:
+        return type(self).parse_input is Envelope.parse_input
+
+
+class OipEnvelope(Envelope):
     """KServe v2, the Open Inference Protocol."""
 
     _dialect = "oip"
 
 
-class TFServingEnvelope(_BuiltInEnvelope):
+class TFServingEnvelope(Envelope):
     """TF-Serving's REST predict API, and KServe v1."""
 
     _dialect = "tfserving"
 
 
-class SageMakerEnvelope(_BuiltInEnvelope):
+class SageMakerEnvelope(Envelope):
     """Reads by Content-Type and writes by Accept."""
 
     _dialect = "sagemaker"
 
 
-class AutoEnvelope(_BuiltInEnvelope):
+class AutoEnvelope(Envelope):
     """Picks a dialect for each request. One that is in none reaches a row handler as with no envelope."""
-
-    _passes_the_unreadable = True
 
 
 DIALECTS: dict[str, type[Envelope]] = {

@@ -10,8 +10,10 @@ from typing import Any
 from envelopes._core.compression import decompressed
 from envelopes._core.errors import LimitError, RequestError
 from envelopes._core.messages import JSON, TRACE_HEADERS, Decoded, Message, Reply
+from envelopes._dialects.model import Model
 
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
+_ROUTE_HEADERS = ("explain", "describe", "url_path")
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _FRAMING_HEADERS = frozenset({"content-type", "content-length", "content-encoding", "transfer-encoding"})
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -27,10 +29,11 @@ class Exchange:
         self.row = row
         self.id = request_id
         self.processor = processor
-        # Beside the headers, TorchServe lists a dict for each form field here.
-        self.headers: dict[str, str] = {
-            name.lower(): value for name, value in processor.get_request_properties().items() if type(value) is str
-        }
+        sent = processor.get_request_properties()  # beside the headers, this holds a dict for each form field
+        self.headers: dict[str, str] = {name.lower(): value for name, value in sent.items() if type(value) is str}
+        for name in _ROUTE_HEADERS:
+            if name in self.headers and self.headers[name] is not sent.get(name):
+                self._undo_lookalike(name, sent.get(name))
         self.body = b""
         self._echoed: Mapping[str, str] = {}
 
@@ -47,9 +50,9 @@ class Exchange:
         status = self.processor.get_response_status_code()
         return int(status) if isinstance(status, int) and 200 <= status <= 599 else 200 if status is None else 500
 
-    def is_workflow_step(self, model_name: str) -> bool:
-        """A workflow's nodes are models named `workflow__node`, and only a model's own routes add `explain`."""
-        return "__" in model_name and "explain" not in self.headers
+    def is_workflow_step(self, model: Model) -> bool:
+        """A node can be called directly too, and then its route adds `explain`."""
+        return model.is_workflow_node and "explain" not in self.headers
 
     def is_from_grpc(self) -> bool:
         """TorchServe's own gRPC service sends no headers, and gives a field no content type."""
@@ -112,6 +115,12 @@ class Exchange:
         phrase = self.processor.get_response_status_phrase()
         self.processor.report_status(self.status, phrase and _ascii_line(str(phrase)))
         self.body = body
+
+    def _undo_lookalike(self, name: str, own_value: Any) -> None:
+        """Handlers read TorchServe's own headers in lower case only, so a caller's `Explain` must not count."""
+        del self.headers[name]
+        if type(own_value) is str:
+            self.headers[name] = own_value
 
     def _clean_response_headers(self, dropped: frozenset[str]) -> None:
         """TorchServe's worker dies on a header that is no string, and miscounts a Content-Type that is not ASCII."""

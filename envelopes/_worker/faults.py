@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import logging
 import sys
@@ -13,8 +14,8 @@ from envelopes._core.messages import JSON_HEADERS, Reply, error_reply
 
 logger = logging.getLogger("envelopes")
 
-# A handler's sys.exit must cost one request, not the worker.
-FAULTS = (Exception, SystemExit)
+# A handler's sys.exit or cancelled task must cost one request, not the worker.
+FAULTS = (Exception, SystemExit, asyncio.CancelledError)
 
 _OUT_OF_MEMORY_TEXTS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
 
@@ -49,8 +50,8 @@ def plain_fault_reply(error: BaseException, request_id: str, is_shared: bool) ->
 
 
 def handler_status_reply(status: int, results: Any, phrase: str | None) -> Reply:
-    """The answer where the handler set an error status itself. Its result, if that is text, says why."""
-    result = results[0] if isinstance(results, (list, tuple)) and results else results
+    """The answer where the handler set an error status itself. A lone result, if that is text, says why."""
+    result = results[0] if isinstance(results, list) and len(results) == 1 else results
     if isinstance(result, dict):
         result = result.get("error") or result.get("message")
     if isinstance(result, (bytes, bytearray)):

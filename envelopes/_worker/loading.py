@@ -55,7 +55,14 @@ def load_model(context: Any, handler: object, takes_rows: bool) -> Model:
         takes_rows=takes_rows,
         takes_bare_values=takes_rows and takes_bare_values(handler),
         batch_size=properties.get("batch_size") or 1,
+        is_workflow_node=_is_workflow_node(context.model_name, context.manifest or {}),
     )
+
+
+def _is_workflow_node(name: str, manifest: Mapping[str, Any]) -> bool:
+    """TorchServe names a node `workflow__node`: not its archive's name, unless it made the archive too."""
+    is_users_name = "archiverVersion" in manifest and manifest["model"].get("modelName") == name
+    return "__" in name and not is_users_name
 
 
 def _schema(config: Mapping[str, Any], handlers_own: object, folder: Path | None) -> Schema:

@@ -13,7 +13,7 @@ from envelopes._core.errors import LimitError, quote
 from envelopes._core.json_reader import plain
 from envelopes._core.limits import check_row_count
 from envelopes._core.messages import Request
-from envelopes._core.results import is_dict_of_arrays, output_name, result_tensor, stacked_tensor
+from envelopes._core.results import columns_if_table, is_dict_of_arrays, output_name, result_tensor, stacked_tensor
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import Outputs, Shape, Tensor, arrived_as_text
 from envelopes._schema.signature import Signature
@@ -47,9 +47,12 @@ def check_row_cost(groups: Sequence[RowGroup], request: Request, limits: Setting
     """Rows must cost no more than the bytes sent justify: sizes of 1 multiply lists, and every row repeats keys."""
     check_row_count(sum(group.size for group in groups), limits)
     repeated_keys = len(request.parameters) * (len(groups) - 1)
+    spare_lists = limits.max_rows
     for group in groups:
         name, shape = group.tensor.name, group.tensor.shape
-        if len(shape) > 2 and sum(accumulate(shape[:-1], mul)) > _LISTS_PER_NUMBER * math.prod(shape) + limits.max_rows:
+        if len(shape) > 2:
+            spare_lists -= max(0, sum(accumulate(shape[:-1], mul)) - _LISTS_PER_NUMBER * math.prod(shape))
+        if spare_lists < 0:
             raise LimitError(f"the count of nested lists in input {quote(name)}", "max_rows", limits.max_rows)
         repeated_keys += len(request.row_fields.get(name, ())) * (group.size - 1)
     if repeated_keys > _REPEATED_KEYS_PER_ROW * limits.max_rows:
@@ -86,6 +89,7 @@ def named_outputs(
     """Each part is an input's name, the grid of its rows, and their results."""
     outputs: Outputs[Tensor] = Outputs({})
     for position, (name, grid, results) in enumerate(parts):
+        results = [columns_if_table(result) for result in results]
         if results and all(_names_outputs(result, results[0], gives, stock) for result in results):
             columns = {output_name(key): [result[key] for result in results] for key in results[0]}
         else:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Callable
 
 from envelopes._core.errors import LimitError, RequestError
+from envelopes._core.limits import check_empty_shapes
 from envelopes._core.messages import Message, Request
 from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._dialects.model import Model
@@ -75,13 +76,15 @@ class Service:
         exchange.carry_trace_headers()
         if "describe" in exchange.headers:
             exchange.ignore_describe()
+        if len(request.inputs) > 1:  # the codecs have checked each alone
+            check_empty_shapes({name: tensor.shape for name, tensor in request.inputs.items()}, model.settings)
         if model.takes.specs and request.rows is None:
             request = request._replace(inputs=conforming_inputs(request.inputs, model.takes))
         return self._calls.job(exchange, request)
 
     def _request(self, exchange: Exchange) -> Request | None:
         model = self._model
-        if model.takes_rows and exchange.is_workflow_step(model.name):
+        if model.takes_rows and exchange.is_workflow_step(model):
             return None
         may_pass = self._passes_the_unreadable and DIALECT_HEADER not in exchange.headers
         if may_pass and exchange.is_form():
@@ -96,7 +99,7 @@ class Service:
 
     def _raise_if_unheard(self, failed: Exchange, exchanges: Sequence[Exchange]) -> None:
         """Workflows and TorchServe's own gRPC service take any reply for a success, unless the whole batch fails."""
-        if all(exchange.is_workflow_step(self._model.name) or exchange.is_from_grpc() for exchange in exchanges):
+        if all(exchange.is_workflow_step(self._model) or exchange.is_from_grpc() for exchange in exchanges):
             from ts.utils.util import PredictionException
 
             if len(exchanges) > 1:

@@ -13,7 +13,7 @@ from envelopes._core.datatypes import DTYPES
 from envelopes._core.errors import RequestError, ResultError, quote
 from envelopes._core.json_reader import plain
 from envelopes._core.messages import Request
-from envelopes._core.results import json_tensor, output_name, result_tensor
+from envelopes._core.results import columns_if_table, json_tensor, output_name, result_tensor
 from envelopes._core.tensor import NO_PARAMETERS, Outputs, Tensor, is_array, trusted_tensor
 from envelopes._dialects.model import Model
 from envelopes._worker.calls import Invoke, Job, WrongCount
@@ -45,10 +45,14 @@ class TensorCalls(DialectCalls):
             inputs = {name: _joined([job.request.inputs[name].numpy() for job in jobs]) for name in request.inputs}
         parameters = plain(dict(request.parameters)) if request.parameters else {}
         predict = partial(self._predict, inputs, parameters, jobs[0].exchange.is_explain)
-        values = self._by_name(await invoke(predict, [job.exchange for job in jobs]))
+        result = await invoke(predict, [job.exchange for job in jobs])
+        values = self._by_name(result if type(result) is dict else columns_if_table(result))
         if len(jobs) == 1:
             return [values]
         ends = list(accumulate([job.size for job in jobs]))
+        if type(result) is tuple and len(result) == len(values) == ends[-1] != len(self._model.gives.specs):
+            if may_retry() and len({getattr(item, "shape", None) for item in result}) == 1:
+                raise WrongCount("the tuple may hold an item for each row, rather than for each output")
         parts: list[Outputs[Any]] = [Outputs({}, values.parameters) for _ in jobs]
         for name, value in values.items():
             for part, piece in zip(parts, _sliced(name, value, ends)):

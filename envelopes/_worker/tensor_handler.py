@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 from abc import abstractmethod
+from types import MethodType
 from typing import Any, Callable
 
 from envelopes._schema.schema import Schema
 from envelopes._worker.envelope import AutoEnvelope, PredictsTensors
-from envelopes._worker.warm_up import bind_and_warm_up
+from envelopes._worker.row_calls import HandleFunction
 
 
 class TensorHandler(PredictsTensors):
@@ -39,7 +40,7 @@ class TensorHandler(PredictsTensors):
         def initialize_and_warm_up(context: Any) -> None:
             handler.context = context
             initialize(context)
-            bind_and_warm_up(handler.__own_envelope(), context)
+            handler.__own_envelope()._load(context)
 
         vars(handler)["initialize"] = initialize_and_warm_up
         return handler
@@ -70,25 +71,28 @@ class TensorHandler(PredictsTensors):
         self.context = context
         method: Callable[..., Any] = self.explain if explain else self.predict
         if explain not in self.__takes_parameters:
-            self.__takes_parameters[explain] = _takes_two_arguments(method)
+            self.__takes_parameters[explain] = _takes_parameters(method)
         return method(inputs, parameters) if self.__takes_parameters[explain] else method(inputs)
 
     def _describe(self, rows: Any, context: Any) -> list[Any]:
         return [self.describe_handle()]
 
-    def _overrides_handle(self) -> bool:
-        return type(self).handle is not TensorHandler.handle
+    def _only_calls_envelope(self, handle_fn: HandleFunction) -> bool:
+        return getattr(handle_fn, "__func__", None) is TensorHandler.handle
 
     def __own_envelope(self) -> AutoEnvelope:
         if self.__envelope is None:
-            self.__envelope = AutoEnvelope(self.handle)
-            self.__envelope._steps_aside = False  # an overridden handle ends up here
+            self.__envelope = AutoEnvelope(
+                MethodType(TensorHandler.handle, self)
+            )  # past any override, which ends up here
         return self.__envelope
 
 
-def _takes_two_arguments(method: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(method).bind("inputs", "parameters")
-    except TypeError:
-        return False
-    return True
+def _takes_parameters(method: Callable[..., Any]) -> bool:
+    """A second argument with a default and another name, as in `predict(self, inputs, scale=2)`, is not for them."""
+    for position, argument in enumerate(inspect.signature(method).parameters.values()):
+        if argument.kind is argument.VAR_POSITIONAL:
+            return True
+        if position == 1 and argument.kind < argument.VAR_POSITIONAL:
+            return argument.default is argument.empty or argument.name.startswith("param")
+    return False

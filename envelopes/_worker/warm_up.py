@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import copy
+from collections.abc import Mapping
 from typing import Any
 
 from envelopes._codecs import v2
+from envelopes._core.tensor import Tensor
 from envelopes._dialects.auto import DIALECT_HEADER
-from envelopes._worker.envelope import Envelope
 from envelopes._worker.faults import logger
+from envelopes._worker.row_calls import HandleFunction
 
 
-def bind_and_warm_up(envelope: Envelope, context: Any) -> None:
-    envelope._bind(context)
-    example, config = envelope._model.schema.example, context.model_yaml_config or {}
+def warm_up(entry_point: HandleFunction, example: Mapping[str, Tensor], context: Any) -> None:
+    config = context.model_yaml_config or {}
     # A sequence would count the example as a step, and an async worker's loop does not run yet.
-    if not example or envelope._steps_aside or envelope._is_awaited or config.get("sequenceBatching"):
+    if not example or config.get("sequenceBatching") or config.get("asyncCommunication"):
         return
     from ts.context import RequestProcessor
 
     body, headers = v2.write_request(example.values(), binary=True)
     processor = RequestProcessor({**headers, DIALECT_HEADER: "oip", "explain": "False"})
-    kept = copy.copy(vars(context))
+    kept = dict(vars(context))
     context.request_ids, context.request_processor, context.cl_socket = {0: "warm-up"}, [processor], _Nowhere()
     try:
-        (reply,) = envelope.handle([{"body": bytearray(body)}], context)
+        (reply,) = entry_point([{"body": bytearray(body)}], context)
     finally:
         vars(context).update(kept)
     if processor.get_response_status_code() >= 400:

@@ -7,7 +7,6 @@ from typing import Any
 from envelopes._core.errors import ConfigError, quote
 from envelopes._worker.envelope import DIALECTS, Envelope, SelfEnveloped
 from envelopes._worker.row_calls import HandleFunction
-from envelopes._worker.warm_up import bind_and_warm_up
 
 
 def wrap(handler: Any, dialect: str | type[Envelope] = "auto") -> HandleFunction:
@@ -39,6 +38,6 @@ class _Wrapped(SelfEnveloped):
             handler.initialize(context)
         else:
             handler(None, context)
-        if not isinstance(handler, SelfEnveloped) and self._dialect in DIALECTS.values():
-            bind_and_warm_up(envelope, context)
+        if not isinstance(handler, SelfEnveloped):
+            envelope._load(context)
         return envelope

@@ -60,6 +60,10 @@ def test_a_conversion_never_changes_a_value(value, datatype):
         Tensor("x", value, datatype=datatype)
 
 
+def test_an_integer_beside_a_float_stays_exact():
+    assert Tensor("x", [2**53 + 1, 1.0], datatype="INT64").numpy().tolist() == [2**53 + 1, 1]
+
+
 def test_an_opaque_datatype_keeps_its_bytes_and_shape():
     tensor = Tensor("x", b"\x12\x34", [4], "INT4")
     assert (tensor.shape, tensor.datatype, bytes(tensor)) == ((4,), "INT4", b"\x12\x34")

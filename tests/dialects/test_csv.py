@@ -92,3 +92,49 @@ def test_outputs_that_are_no_table_fall_to_the_next_type():
     model = LocalModel(predicting(lambda inputs, _: np.zeros((1, 2, 2), int)))
     assert model.send("1", CSV).json() == [[[0, 0], [0, 0]]]
     assert "not rows by columns" in error(model.send("1", {**CSV, "Accept": "text/csv"}), 406)
+
+
+def columns_of(**sample):
+    schema = Schema.from_samples(pd.DataFrame({name: [value] for name, value in sample.items()}))
+    return LocalModel(predicting(lambda inputs, _: inputs, schema))
+
+
+@pytest.mark.parametrize(
+    ("model", "text", "read"),
+    [
+        (
+            COLUMNS,
+            "Report, March, final\nage,height,city\n1,2,x\n,,\n3,4,y,\n",
+            {"age": [1, 3], "height": [2, 4], "city": ["x", "y"]},
+        ),
+        (
+            columns_of(question="q", context="c"),
+            "Export,\ncontext,question\nC,Q",
+            {"question": ["Q"], "context": ["C"]},
+        ),
+        (columns_of(review="r"), "review\n  two\nreview", ["  two", "review"]),
+        (MATRIX, '1.0\n""\n3.0', [[1], [None], [3]]),
+    ],
+)
+def test_rows_are_neither_lost_nor_invented(model, text, read):
+    assert model.send(text, AS_JSON).json() == read
+
+
+@pytest.mark.parametrize(
+    ("model", "text", "words"),
+    [
+        (columns_of(a=1.0, b=1.0), "a,b\n1.0,1.0\n,\n3.0,3.0", "row 3 has only empty cells"),
+        (columns_of(question="q", context="c"), "context,query\nC,Q", "lacks column 'question'"),
+        (columns_of(question="q", context="c"), "Export, March\ncontext,question\nC,Q", "row 1 above it could be data"),
+        (columns_of(review="r"), "My export\nreview\ngood", "row 1 above it could be data"),
+        (MATRIX, "1,2,\n3,4,", "every row ends with ','"),
+        (MATRIX, "1,1e999", "row 1, column 2: '1e999' overflows"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(model, text, words):
+    assert words in error(model.send(text, CSV), 400)
+
+
+def test_a_dataframe_result_is_its_columns():
+    model = LocalModel(predicting(lambda inputs, _: pd.DataFrame(inputs), Schema.from_samples(TABLE, TABLE)))
+    assert model.send("1,2.5,-1e-05", CSV).body == b"age,height,city\n1,2.5,-1e-05\n"

@@ -1,6 +1,7 @@
 import io
 import json
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -134,3 +135,32 @@ def test_a_row_handler_under_sagemaker():
     assert model.send("1,2\n3,4", CSV).body == b"3\n7\n"
     assert model.send("[[1,2]]", JSON).json() == [3]
     assert data(model.send(v2(entry("x", [1, 2], [1, 2])))) == [3]
+
+
+@pytest.mark.parametrize("dialect", ["auto", "sagemaker", "oip"])
+@pytest.mark.parametrize("body", [b"[1, 2]", b'{"a": "b"}', zlib.compress(b'["hello"]')])
+def test_bytes_that_look_like_json_stay_bytes(dialect, body):
+    assert LocalModel(Echo, dialect).send(body, {"Content-Type": "application/octet-stream"}).body == body
+
+
+def test_a_text_model_takes_any_text():
+    model = LocalModel(predicting(lambda inputs, _: inputs["input-0"], Schema.from_samples("text", "text")))
+    assert model.send('{"instances": [1]}', {"Content-Type": "text/plain"}).body == b'{"instances": [1]}'
+    assert model.send({"inputs": "one"}).json() == {"outputs": ["one"]}
+
+
+@pytest.mark.parametrize(
+    ("accept", "media_type"),
+    [("", "image/png"), ("image/*", "image/png"), ("application/x-image", "application/x-image")],
+)
+def test_an_image_can_be_the_answer(accept, media_type):
+    reply = ECHO.send(b"\x89PNG\0", {"Content-Type": "image/png", "Accept": accept})
+    assert (reply.headers["content-type"], reply.body) == (media_type, b"\x89PNG\0")
+
+
+def test_a_label_for_an_image_is_not_sent_as_an_image():
+    assert LocalModel(predicting(lambda *_: ["cat"])).send(b"\x89PNG", {"Content-Type": "image/png"}).json() == ["cat"]
+
+
+def test_a_name_that_no_zip_file_can_hold():
+    assert "name of a file" in error(ECHO.send({"\ud800": [1]}, {"Accept": "application/x-npz"}), 406)

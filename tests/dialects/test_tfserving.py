@@ -87,3 +87,30 @@ def test_outputs_that_are_not_rows_point_to_the_columnar_form():
 )
 def test_bad_requests(body, words):
     assert words in error(ECHO.send(body), 400)
+
+
+def test_a_nan_does_not_change_how_its_neighbours_print():
+    assert ECHO.send({"instances": [0.1, None]}).body == b'{"predictions":[0.1,NaN]}'
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_list_of_objects_has_a_row_for_each_instance(count):
+    model = LocalModel(predicting(lambda inputs, _: {"y": [{"a": 1}] * count, "z": inputs["input-0"]}))
+    assert model.send({"instances": [7] * count}).json() == {"predictions": [{"y": {"a": 1}, "z": 7}] * count}
+
+
+@pytest.mark.parametrize(
+    ("instance", "row"),
+    [
+        ([1, 2], [1.0, 2.0]),
+        ({"x": [1, 2]}, {"x": [1.0, 2.0]}),
+        ({"data": [1, 2], "target": 3}, {"data": [1.0, 2.0], "target": 3}),
+    ],
+)
+def test_a_row_handlers_schema_converts_instances_and_keeps_their_form(instance, row):
+    model = LocalModel(
+        per_row(repr), config={"envelope": {"inputs": [{"name": "x", "datatype": "FP32", "shape": [-1, 2]}]}}
+    )
+    assert model.send({"instances": [instance]}).json() == {"predictions": [repr(row)]}
+    assert "expects 'x'" in error(model.send({"instances": [{"data": [1]}]}), 400)
+    assert model.send({"inputs": "text"}).body.startswith(b"{'body': bytearray")

@@ -20,6 +20,7 @@ BATCH = {"batchSize": 4, "maxBatchDelay": 3000}
 COMMANDS = HANDLERS / "probe_rows:commands"
 MODELS = {
     "rows": {"handler": COMMANDS, "config": {"responseTimeout": 3, "jobQueueSize": 2}},
+    "my__rows": {"handler": COMMANDS},
     "rows4": {"handler": COMMANDS, "config": BATCH},
     "tensors": {"handler": HANDLERS / "probe_tensors.py", "version": "7"},
     "opted_in": {"handler": HANDLERS / "opted_in.py"},
@@ -89,6 +90,22 @@ def test_faults_in_a_batch_cost_their_own_callers(infer):
 def test_trace_headers_reach_the_handler_and_come_back(infer):
     response = infer("rows", entry("trace", [0]), headers={"TraceParent": "00-ab-cd-01"})
     assert (data(response), response.headers["traceparent"]) == (["00-ab-cd-01"], "00-ab-cd-01")
+
+
+def test_a_callers_own_explain_header_changes_nothing(server):
+    def send(verb, claimed):
+        body = {"inputs": [entry("explained", [0])]}
+        return data(
+            requests.post(f"{server.url}/v2/models/rows4/{verb}", json=body, headers={"Explain": claimed}, timeout=20)
+        )
+
+    calls = [partial(send, verb, claimed) for verb in ("explain", "infer") for claimed in ("True", "False")]
+    assert together(*calls) == [["True"], ["True"], ["False"], ["False"]]
+
+
+def test_a_models_name_does_not_make_it_a_workflow_step(server):
+    body = {"inputs": [entry("x", [1])]}
+    assert data(requests.post(f"{server.url}/models/my__rows/invoke", json=body, timeout=20)) == [1]
 
 
 def test_forms(server):

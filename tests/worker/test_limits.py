@@ -33,6 +33,8 @@ def peak_bytes(model, request):
         (SUM, lambda: v2(entry("x", [], [0, 10**12])), "max_request_bytes"),
         (SUM, lambda: message(npy(np.zeros((10**9, 0))), NPY), "max_rows"),
         (SUM, lambda: message(gzip.compress(bytes(1 << 20)) * 300, {"Content-Encoding": "gzip"}), "max_request_bytes"),
+        (SUM, lambda: v2(entry("x", [], [0, 30_000_000])), "max_request_bytes"),
+        (ROWS, lambda: v2(*[entry(f"t{index}", [], [100_000, 0]) for index in range(100)]), "max_rows"),
         (ROWS, lambda: v2(entry("x", [], [10**9, 0])), "max_rows"),
         (ROWS, lambda: v2_binary("x", bytes(100_000), [100_000] + [1] * 31, "UINT8"), "max_rows"),
         (
@@ -45,6 +47,12 @@ def peak_bytes(model, request):
 def test_past_a_limit_the_refusal_names_its_setting_and_costs_little(model, make, setting):
     reply, peak = peak_bytes(model, make())
     assert f"envelope.{setting}" in error(reply, 413)
+    assert peak < 48 << 20
+
+
+def test_millions_of_tiny_lists_are_refused_unread():
+    reply, peak = peak_bytes(SUM, message(b"[" + b"[]," * 5_000_000 + b"[]]", JSON))
+    assert "count of arrays and objects" in error(reply, 413)
     assert peak < 48 << 20
 
 

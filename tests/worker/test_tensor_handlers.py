@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.wire import CSV, NPY, Echo, data, entry, npy, outputs, predicting, v2, v2_binary
 
-from envelopes import OipEnvelope, Schema, Tensor, TensorHandler
+from envelopes import Envelope, OipEnvelope, Schema, Tensor, TensorHandler
 from envelopes.testing import LocalModel, message
 
 X = np.ones((1, 2), "float32")
@@ -159,3 +159,16 @@ def test_the_testing_module_catches_a_handler_that_mixes_its_rows():
     model = LocalModel(predicting(lambda inputs, _: inputs["x"] - inputs["x"].mean(axis=0)), config={"batchSize": 2})
     with pytest.raises(AssertionError, match="request 0 is answered"):
         model.assert_same_in_batch([{"x": X}, {"x": 2 * X}])
+
+
+def test_a_tuple_with_an_item_for_each_row_is_not_sliced():
+    model = LocalModel(predicting(lambda inputs, _: tuple(inputs["x"])), config={"batchSize": 2})
+    model.assert_same_in_batch([{"x": X}, {"x": 100 * X}])
+
+
+def test_an_argument_with_a_default_is_not_taken_for_the_parameters():
+    class Scaling(TensorHandler):
+        def predict(self, inputs, scale=2):
+            return inputs["x"] * scale
+
+    assert data(LocalModel(Scaling, Envelope).send(row())) == [2, 2]

@@ -26,6 +26,8 @@ def _obey(row, index, count, context):
         return "x" * int(row["data"][0])
     if name == "count":
         return count
+    if name == "explained":
+        return context.get_request_header(0, "explain")
     if name == "trace":
         return context.get_request_header(index, "traceparent")
     if name == "odd-header":
