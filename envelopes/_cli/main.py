@@ -11,7 +11,21 @@ from envelopes._cli.pack import pack
 from envelopes._cli.serve import serve
 
 
-@click.group(commands=[pack, serve, inspect, infer], context_settings={"help_option_names": ["-h", "--help"]})
+class _OneLineMistakes(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            # Given no context, click leaves out the usage lines.
+            hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
+            raise click.UsageError(f"{error.format_message().rstrip('.')}.{hint}".replace("?.", "?")) from None
+
+
+@click.group(
+    cls=_OneLineMistakes,
+    commands=[pack, serve, inspect, infer],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(envelopes.__version__, prog_name="torchserve-envelopes")
 def main() -> None:
     """Pack, serve and call PyTorch models over KServe v2, TF-Serving and SageMaker's protocols."""

@@ -73,7 +73,7 @@ class Envelope:
         """For handlers that bring their envelope, and so have a context before the first request."""
         self._entry_point = self._bound(context)
         if self._entry_point is not self._handle_fn and self._has_built_in_parser():
-            warm_up(self._entry_point, self._model.schema.example, context)
+            warm_up(self._entry_point, self._model, context)
 
     def _bound(self, context: Any) -> HandleFunction:
         handle = self._handle_fn

@@ -164,3 +164,12 @@ def test_yaml_overrides_the_handler_which_overrides_the_archive(tmp_path):
         assert f"expects '{name}'" in error(
             LocalModel(handler, config=config, model_dir=tmp_path).send(v2(entry("?", [1]))), 400
         )
+
+
+@pytest.mark.parametrize("sample", ["text", b"\xff"])
+def test_a_row_handler_is_warmed_up_with_the_samples_own_type(sample):
+    seen = []
+    handler = per_row(lambda row: seen.append(row["data"]))
+    handler.schema = Schema.from_json(Schema.from_samples(sample).to_json())
+    LocalModel(handler)
+    assert seen == [sample]
