@@ -21,13 +21,15 @@ _LEAST_PATIENCE_SECONDS = 600  # TorchServe puts no limit on the time in its que
 
 
 class Servable:
-    """One version of a model, or a workflow."""
+    """One version of a model, or a workflow. With a `fixed_schema`, its worker is never asked for one."""
 
-    def __init__(self, registration: Registration, is_workflow: bool = False) -> None:
+    def __init__(
+        self, registration: Registration, is_workflow: bool = False, fixed_schema: Schema | None = None
+    ) -> None:
         self.name, self.version = registration.name, registration.version
         self.is_workflow = is_workflow
         self.registration = registration
-        self.schema: Schema | None = Schema() if is_workflow else None
+        self.schema = self._fixed_schema = Schema() if is_workflow else fixed_schema
         self.load_failed = False
         self.has_loaded = False
         self._lost_worker_at = -math.inf
@@ -50,7 +52,7 @@ class Servable:
     def update(self, registration: Registration) -> None:
         # A restarted worker keeps its id. All new ids mean another archive under the same name and version.
         if not self.is_workflow and self.registration.workers.isdisjoint(registration.workers):
-            self.schema, self.has_loaded = None, False
+            self.schema, self.has_loaded = self._fixed_schema, False
         elif self.is_ready and not registration.has_live_worker:
             self._lost_worker_at = time.monotonic()
         self.registration = registration
@@ -130,9 +132,11 @@ class Catalogue:
         return await self.find(name, version)
 
     async def schema(self, servable: Servable) -> Schema:
+        if not (servable.has_loaded and (servable.is_ready or servable.schema is not None)):
+            raise servable.unavailable()
         if servable.schema is None:
-            if not servable.is_ready:
-                raise servable.unavailable()
+            if not servable.registration.answers_describe:
+                return Schema()
             servable.schema = await self._torchserve.schema(servable.name, servable.version)
         return servable.schema
 

@@ -27,6 +27,8 @@ def too_large(limit: int) -> Refusal:
 
 def error_text(status: int, body: bytes) -> str:
     """The message in a worker's or the frontend's error body. Two of the frontend's mislead, and are reworded."""
+    if status == 413 and not body:
+        return "the request is past TorchServe's max_request_size"
     try:
         document = json.loads(body)
         text = str(document.get("error") or document["message"])

@@ -37,6 +37,7 @@ class Registration(NamedTuple):
     workers: frozenset[str] = frozenset()
     has_live_worker: bool = False
     timeout_seconds: float = 0  # the longest that restarting a worker, and then one call, may take
+    answers_describe: bool = True  # not under sequence or continuous batching
 
 
 class TokenRefused(Refusal):
@@ -163,6 +164,7 @@ def _registration(name: str, described: dict[str, Any]) -> Registration:
         frozenset(worker["id"] for worker in workers),
         any(worker["status"] == "READY" for worker in workers),
         described.get("responseTimeout", 0) + described.get("startupTimeout", 0),
+        not (described.get("stateful") or described.get("continuousBatching")),
     )
 
 

@@ -59,7 +59,7 @@ def size_limit(flag: int | None, properties: Mapping[str, str]) -> int:
 
 def private_properties(store: Path, max_bytes: int, own: Mapping[str, str]) -> dict[str, str]:
     """What no file or variable may change."""
-    inference, management, metrics, grpc_inference, grpc_management, first_worker = _free_ports(6)
+    inference, management, metrics, first_worker = _free_ports(4)
     envelope = own.get("service_envelope") or _DEFAULTS["service_envelope"]
     return {
         "inference_address": f"http://127.0.0.1:{inference}",
@@ -67,8 +67,8 @@ def private_properties(store: Path, max_bytes: int, own: Mapping[str, str]) -> d
         "metrics_address": f"http://127.0.0.1:{metrics}",
         "grpc_inference_address": "127.0.0.1",
         "grpc_management_address": "127.0.0.1",
-        "grpc_inference_port": str(grpc_inference),
-        "grpc_management_port": str(grpc_management),
+        "grpc_inference_port": "0",
+        "grpc_management_port": "0",
         "initial_worker_port": str(first_worker),  # a port only where TorchServe lacks Unix sockets
         # Loopback is open to every user of the machine; the key file is not.
         "disable_token_authorization": "false",

@@ -23,7 +23,8 @@ class Loading:
     def __init__(self, torchserve: TorchServe, entries: Sequence[Entry]) -> None:
         self._torchserve = torchserve
         self._files = {
-            Servable(Registration(entry.name, entry.version), entry.is_workflow): entry.path for entry in entries
+            Servable(Registration(entry.name, entry.version), entry.is_workflow, entry.fixed_schema): entry.path
+            for entry in entries
         }
         self._reported: dict[str, str] = {}
         self.catalogue = Catalogue(torchserve, self._files)

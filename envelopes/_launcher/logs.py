@@ -25,10 +25,16 @@ _LOG4J = """<Configuration status="fatal">
   </Loggers>
 </Configuration>
 """
-_EACH_BATCH = '<StringMatchFilter text="Backend received inference at" onMatch="DENY" onMismatch="NEUTRAL"/>'
+# Dropped in the frontend, since a worker prints these for every batch.
+_EACH_BATCH = """<Filters>
+  <StringMatchFilter text="Backend received inference at" onMatch="DENY" onMismatch="NEUTRAL"/>
+  <StringMatchFilter text="self._entry_point=" onMatch="DENY" onMismatch="NEUTRAL"/>
+</Filters>"""
 
 _WORKER_THREAD = re.compile(r"W-\d+-(?P<model>.+)-std(?:out|err)")
-_WORKER_FAILS = re.compile(r"Backend worker process died\.|Failed to load model |Load model .* OOM")
+_WORKER_FAILS = re.compile(
+    r"Backend worker process died\.$|(Failed to load model \S+|Load model \S+ \w+ OOM), exception "
+)
 _WORKER_CHATTER = re.compile(
     r"s_name_part0=|Listening on (port|addr:port): |Successfully loaded .*\.yaml|\[PID\]\d+$|Frontend disconnected"
     r"|Python runtime: |Connection accepted: |model_name: .*, batchSize: |OpenVINO is not enabled$"

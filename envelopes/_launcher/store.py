@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import tarfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +15,9 @@ from envelopes._gateway.catalogue import WORKFLOW_VERSION
 from envelopes._gateway.versions import version_order
 from envelopes._launcher.errors import LaunchError
 from envelopes._packing.archives import MANIFEST, read_archive
+from envelopes._schema.schema import Schema
 
+_SUFFIXES = (".mar", ".tar.gz")
 _KSERVE_STORE = "model-store"
 _KSERVE_CONFIG = "config/config.properties"
 
@@ -23,6 +27,7 @@ class Entry(NamedTuple):
     name: str
     version: str
     is_workflow: bool = False
+    fixed_schema: Schema | None = None
 
 
 def kserve_layout(folder: Path) -> tuple[Path, Path | None]:
@@ -42,7 +47,7 @@ def read_store(store: Path, properties: Mapping[str, str]) -> list[Entry]:
     if properties.get("model_snapshot"):
         models = _snapshot_entries(store, properties["model_snapshot"])
     else:
-        models = [_model(path) for path in files if path.suffix == ".mar" or (path / MANIFEST).is_file()]
+        models = [_model(path) for path in files if path.name.endswith(_SUFFIXES) or os.path.isfile(path / MANIFEST)]
         models.sort(key=lambda entry: version_order(entry.version), reverse=True)
     entries = [*models, *(_workflow(path) for path in files if path.suffix == ".war")]
     for position, entry in enumerate(entries):
@@ -56,11 +61,27 @@ def read_store(store: Path, properties: Mapping[str, str]) -> list[Entry]:
 
 
 def _model(path: Path) -> Entry:
+    if path.name.endswith(".tar.gz"):
+        return _tarred_model(path)
     try:
         archive = read_archive(path)
     except ConfigError as error:
         raise LaunchError(f"{error}; pack it again, or take it out of the store") from None
-    return Entry(path, archive.name, archive.version)
+    # A sequence's worker takes no describe call, and a handler with no envelope would only fail on it.
+    is_bare = str((archive.config.get("envelope") or {}).get("enabled")).lower() == "false"
+    cannot_be_asked = is_bare or archive.config.get("sequenceBatching")
+    return Entry(path, archive.name, archive.version, fixed_schema=archive.schema if cannot_be_asked else None)
+
+
+def _tarred_model(path: Path) -> Entry:
+    """The archiver's `tgz` format."""
+    try:
+        with tarfile.open(path) as file:
+            (manifest,) = [file.extractfile(one) for one in file if one.name.partition("/")[2] == MANIFEST]
+            model = json.loads(manifest.read() if manifest else "")["model"]
+            return Entry(path, model["modelName"], str(model.get("modelVersion", "1.0")))
+    except (OSError, EOFError, ValueError, LookupError, TypeError, tarfile.TarError):
+        raise LaunchError(f"{path} is not a model archive; pack it again, or take it out of the store") from None
 
 
 def _workflow(path: Path) -> Entry:

@@ -24,6 +24,7 @@ from envelopes._launcher.frontend import run_frontend
 from envelopes._launcher.loading import Loading
 from envelopes._launcher.logs import LogReader
 from envelopes._launcher.store import kserve_layout, read_store
+from envelopes._schema.schema import Schema
 
 _DRAIN_SECONDS = 25  # within the 30 that Kubernetes gives a pod by default
 _LAST_ANSWERS_SECONDS = 3  # after TorchServe dies, callers and probes get a 503 rather than a closed port
@@ -111,9 +112,13 @@ class _Supervisor:
         self, gateway: Gateway, service: Service, load: Callable[[], Awaitable[None]], death: Coroutine[Any, Any, str]
     ) -> None:
         async def work() -> None:
-            with contextlib.suppress(Unreachable):  # `death` says why
+            try:
                 await load()
                 await _announce(gateway, service.catalogue)
+            except Unreachable:
+                pass  # `death` says why
+            except Refusal as refusal:
+                raise LaunchError(f"cannot set TorchServe up: {refusal}; run with --verbose for its log") from None
             await asyncio.Future()  # only a failure ends this
 
         async def last_answers() -> None:
@@ -155,7 +160,9 @@ async def _announce(gateway: Gateway, catalogue: Catalogue) -> None:
     if why_not:
         say(f"The server is not ready: {why_not}")
     loaded = [servable for servable in catalogue.servables() if servable.is_ready and not servable.is_workflow]
+    # Fetched now, while the queues are empty, so that no request for metadata has to wait in one.
+    await asyncio.gather(*map(catalogue.schema, loaded), return_exceptions=True)
     if loaded:
         with contextlib.suppress(Refusal):
-            servable = await catalogue.find(loaded[0].name)
-            say(f"Try:\n    {example_call(gateway.url, servable.name, await catalogue.schema(servable))}")
+            servable = await catalogue.find(max(loaded, key=lambda one: bool(one.schema)).name)
+            say(f"Try:\n    {example_call(gateway.url, servable.name, servable.schema or Schema())}")

@@ -65,6 +65,9 @@ def served(tmp_path_factory):
     # TorchServe mistakes a management path with `/token` in it for a request for a token.
     archive(store, "tokens", HANDLERS / "probe_tensors.py", {"batchSize": 8, "maxBatchDelay": 2})
     archive(store, "rows", OWN_HANDLERS / "rows:obeys", {"jobQueueSize": 2, "responseTimeout": 5})
+    sequences = {"sequenceBatching": True, "sequenceMaxIdleMSec": 60_000, "sequenceTimeoutMSec": 600_000}
+    declared = {"inputs": [{"name": "x", "datatype": "INT32", "shape": [1]}]}
+    archive(store, "totals", HANDLERS / "probe_rows:accumulates", {**sequences, "envelope": declared})
     archive(store, "shout", OWN_HANDLERS / "rows:shouts")
     scratch = store / "not-a-model"
     scratch.mkdir()

@@ -107,6 +107,11 @@ def test_loading_and_failed_models_each_say_so_while_others_serve(tmp_path, hold
         assert get(running, "/v1/models/slow").json()["model_version_status"][0]["state"] == "LOADING"
         for response in (get(running, "/v1/models/slow/metadata"), requests.post(f"{running.url}/predictions/slow")):
             assert (response.status_code, "not loaded yet" in response.json()["error"]) == (503, True)
+        with grpc.insecure_channel(running.grpc) as channel, pytest.raises(grpc.RpcError, match="not loaded") as caught:
+            service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(
+                service_pb2.ModelInferRequest(model_name="slow")
+            )
+        assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
         hold.release()
         wait_for(lambda: "Try:" in running.output(), 120, running.output)
         assert "\n    envelope.splt is not a setting; did you mean split?\n" in running.output()

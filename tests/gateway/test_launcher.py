@@ -2,10 +2,12 @@
 
 import json
 import shlex
+import subprocess
 import sys
 
 import numpy as np
 import pytest
+from support.rig import SCRIPTS
 
 from envelopes import Schema
 from envelopes._gateway.versions import version_order
@@ -26,7 +28,7 @@ def fake_java(folder, version):
 
 def test_versions_sort_as_people_read_them():
     ordered = ["beta", "1", "1.9", "1.10", "2.0-rc2", "2.0-rc10", "2.0", "9", "v10"]
-    assert sorted(ordered[::-1], key=version_order) == ordered
+    assert sorted(ordered[1::2] + ordered[::2], key=version_order) == ordered
 
 
 def test_the_first_recent_java_is_taken(tmp_path, monkeypatch):
@@ -62,6 +64,16 @@ def test_kserves_envelope_selects_our_dialect(tmp_path, monkeypatch, forced, our
     private = configuration.private_properties(tmp_path, 1, configuration.read_properties(None))
     assert private["service_envelope"] == ours
     assert "TS_SERVICE_ENVELOPE" not in configuration.environment(private, 1)
+
+
+def test_every_format_of_the_archiver_is_found(tmp_path, own_handlers):
+    for version, form in enumerate(("default", "tgz", "no-archive")):
+        command = [SCRIPTS / "torch-model-archiver", "--model-name", "m", "--version", str(version)]
+        command += ["--handler", own_handlers / "sampled.py", "--archive-format", form, "--export-path", tmp_path]
+        subprocess.run(command, check=True)
+    (tmp_path / "logs").mkdir()
+    found = [(entry.path.name, entry.version) for entry in read_store(tmp_path, {})]
+    assert found == [("m", "2"), ("m.tar.gz", "1"), ("m.mar", "0")]
 
 
 def test_kserves_folder_is_known_from_its_root_or_its_store(tmp_path):

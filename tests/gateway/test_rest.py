@@ -49,7 +49,7 @@ def counters(served):
         ("/v2/health/live", {"live": True}),
         ("/v2/health/ready", {"ready": True}),
         ("/v2/models/sampled/versions/9/ready", {"name": "sampled", "ready": True}),
-        ("/v1/models", {"models": ["flow", "rows", "sampled", "shout", "tokens"]}),
+        ("/v1/models", {"models": ["flow", "rows", "sampled", "shout", "tokens", "totals"]}),
     ],
 )
 def test_health_and_the_model_list(served, path, body):
@@ -174,6 +174,19 @@ def test_invocations(served):
     assert post(served, "/invocations", data="1,2\n", headers=headers).text.strip() == "1,2"
     assert post(served, "/invocations?model_name=rows&k=a%26b", data=b"x").json()["row"]["k"] == "a&b"
     assert post(served, "/models/rows/invoke", data=b"x").json()["row"] == {"body": "x"}
+
+
+def test_a_sequence_keeps_its_state_and_its_model_has_metadata(served):
+    assert get(served, "/v2/models/totals").json()["inputs"][0]["name"] == "x"
+    body = {"inputs": [{"name": "x", "shape": [1], "datatype": "INT32", "data": [2]}]}
+    first = post(served, "/v2/models/totals/infer", body)
+    headers = {"ts_request_sequence_id": first.headers["ts_request_sequence_id"]}
+    assert post(served, "/v2/models/totals/infer", body, headers=headers).json()["outputs"][0]["data"] == [4]
+
+
+def test_the_log_is_quiet(served):
+    assert post(served, "/v2/models/sampled/infer", FEATURES).ok
+    assert "[sampled_" not in served.output()
 
 
 def test_a_workflow_is_a_model_of_version_1(served):

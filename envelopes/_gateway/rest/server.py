@@ -18,6 +18,7 @@ from envelopes._gateway.service import Service
 logger = logging.getLogger("envelopes")
 
 _IDLE_SECONDS = 75  # above the 60 after which most load balancers drop an idle connection themselves
+_UNREAD_SECONDS = 30
 _BACKLOG = 2048
 
 
@@ -40,6 +41,8 @@ class RestServer:
         self._in_flight = 0
 
     async def start(self, listening: socket.socket) -> None:
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it, and end when their replies go unread
+            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
         loop = asyncio.get_running_loop()
         self._listener = await loop.create_server(self._connection, sock=listening, backlog=_BACKLOG)
 
@@ -74,7 +77,7 @@ class RestServer:
         try:
             response = await self._respond(request, call)
             call.status = response.status
-            if self._service.is_draining or call.status in (408, 413):
+            if self._service.is_draining or not request.content.is_eof():
                 response.force_close()
             return response
         finally:
