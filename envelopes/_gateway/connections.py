@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -15,6 +15,8 @@ import httptools
 
 from envelopes._gateway.errors import Refusal, Unreachable
 from envelopes._gateway.headers import Headers
+
+Parts = Sequence[bytes]  # a body in the pieces in which it came, since joining them would copy it
 
 _CONNECT_SECONDS = 10
 _MOST_IDLE = 512
@@ -40,9 +42,9 @@ class Connections:
         self._host = parts.netloc
         self._idle: list[_Connection] = []
 
-    async def request(self, method: str, target: str, headers: Headers, body: bytes, patience: float) -> Answer:
+    async def request(self, method: str, target: str, headers: Headers, body: Parts, patience: float) -> Answer:
         """`patience` is how many seconds TorchServe may stay silent. Nothing is ever sent twice."""
-        lines = [f"{method} {target} HTTP/1.1\r\nHost: {self._host}\r\nContent-Length: {len(body)}"]
+        lines = [f"{method} {target} HTTP/1.1\r\nHost: {self._host}\r\nContent-Length: {sum(map(len, body))}"]
         lines += map(": ".join, headers)
         head = "\r\n".join(lines).encode(errors="surrogateescape") + b"\r\n\r\n"
         connection = self._idle.pop() if self._idle else await self._connect()
@@ -104,12 +106,12 @@ class _Connection(asyncio.Protocol):
         self._failure: Refusal | None = None
         self._news: asyncio.Future[None] | None = None
 
-    async def send(self, head: bytes, body: bytes, patience: float) -> None:
+    async def send(self, head: bytes, body: Parts, patience: float) -> None:
         """Returns with the whole answer, or with the headers of a streamed one."""
         self.headers, self.is_streamed, self._is_whole = {}, False, False
         if self._transport.is_closing():
             raise Unreachable
-        self._transport.writelines((head, body))
+        self._transport.writelines((head, *body))
         while not (self._is_whole or self.is_streamed):
             await self._wait(patience)
 

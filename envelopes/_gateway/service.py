@@ -8,7 +8,7 @@ import envelopes
 from envelopes._core.errors import quote
 from envelopes._dialects.auto import DIALECT_HEADER
 from envelopes._gateway.catalogue import Catalogue, Servable
-from envelopes._gateway.connections import Answer
+from envelopes._gateway.connections import Answer, Parts
 from envelopes._gateway.errors import Refusal, too_large
 from envelopes._gateway.headers import Headers
 from envelopes._gateway.metrics import Call, Metrics
@@ -48,9 +48,9 @@ class Service:
         return servable
 
     async def infer(
-        self, servable: Servable, dialect: str, headers: Headers, body: bytes, explain: bool = False
+        self, servable: Servable, dialect: str, headers: Headers, body: Parts, explain: bool = False
     ) -> Answer:
-        if len(body) > self.max_bytes:
+        if sum(map(len, body)) > self.max_bytes:
             raise too_large(self.max_bytes)
         if servable.is_workflow and explain:
             raise Refusal(400, f"{quote(servable.name)} is a workflow, and those have no explanations")

@@ -10,7 +10,7 @@ from urllib.parse import quote as percent_encoded
 
 from envelopes._core.errors import ConfigError
 from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
-from envelopes._gateway.connections import Answer, Connections
+from envelopes._gateway.connections import Answer, Connections, Parts
 from envelopes._gateway.errors import Refusal, error_text
 from envelopes._gateway.headers import Headers
 from envelopes._gateway.tokens import INFERENCE, MANAGEMENT, RENEWAL, Tokens, is_token_refusal
@@ -58,7 +58,7 @@ class TorchServe:
         self._tokens = Tokens(addresses.key_file)
         self._renewing = asyncio.Lock()
 
-    async def infer(self, target: str, headers: Headers, body: bytes, patience: float, method: str = "POST") -> Answer:
+    async def infer(self, target: str, headers: Headers, body: Parts, patience: float, method: str = "POST") -> Answer:
         """`target` must come from the catalogue: TorchServe decodes a path before it splits it."""
         return await self._request(INFERENCE, method, target, headers, body, patience)
 
@@ -84,9 +84,7 @@ class TorchServe:
     async def schema(self, name: str, version: str) -> Schema:
         """Asked for by a describe call, which TorchServe never batches: a bare handler may well fail on it."""
         target = f"/models/{segment(name)}/{segment(version)}?customized=true"
-        answer = await self._request(
-            MANAGEMENT, "GET", target, [(DIALECT_HEADER, SCHEMA_QUERY)], b"", _DESCRIBE_SECONDS
-        )
+        answer = await self._request(MANAGEMENT, "GET", target, [(DIALECT_HEADER, SCHEMA_QUERY)], (), _DESCRIBE_SECONDS)
         if answer.headers.get(DIALECT_HEADER) == SCHEMA_QUERY:
             return _schema(json.loads(answer.body)[0]["customizedMetadata"])
         if answer.status == 404 or b"has no worker to serve" in answer.body or b"Worker died" in answer.body:
@@ -104,7 +102,7 @@ class TorchServe:
         if self._metrics is None:
             return b""
         try:
-            answer = await self._metrics.request("GET", "/metrics", [], b"", _MANAGEMENT_SECONDS)
+            answer = await self._metrics.request("GET", "/metrics", [], (), _MANAGEMENT_SECONDS)
         except Refusal:
             return b""
         return answer.body if answer.status == 200 else b""
@@ -125,7 +123,7 @@ class TorchServe:
         return [name for name in names if "/" not in name]  # no path can name the others
 
     async def _manage(self, method: str, target: str, patience: float = _MANAGEMENT_SECONDS) -> Any:
-        answer = await self._request(MANAGEMENT, method, target, [], b"", patience)
+        answer = await self._request(MANAGEMENT, method, target, [], (), patience)
         if answer.status >= 400:
             raise Refusal(answer.status, error_text(answer.status, answer.body))
         try:
@@ -134,7 +132,7 @@ class TorchServe:
             return None
 
     async def _request(
-        self, kind: str, method: str, target: str, headers: Headers, body: bytes, patience: float
+        self, kind: str, method: str, target: str, headers: Headers, body: Parts, patience: float
     ) -> Answer:
         # TorchServe checks the first Authorization header and shows a handler the last, so the caller's gets through.
         for _ in range(3):  # with the token in hand, then the file's, then a renewed one
@@ -151,7 +149,7 @@ class TorchServe:
             self._tokens.reload()
             if refused and self._tokens.headers(kind) == refused:
                 renewal = self._tokens.headers(RENEWAL)
-                await self._ports[MANAGEMENT].request("GET", f"/token?type={kind}", renewal, b"", _MANAGEMENT_SECONDS)
+                await self._ports[MANAGEMENT].request("GET", f"/token?type={kind}", renewal, (), _MANAGEMENT_SECONDS)
                 self._tokens.reload()
 
 

@@ -92,6 +92,9 @@ def environment(private: Mapping[str, str], max_bytes: int) -> dict[str, str]:
     overruled = {"TS_CONFIG_FILE", *(f"TS_{key.upper()}" for key in private)}
     return {
         "ENVELOPES_MAX_RESPONSE_BYTES": str(max_bytes),
+        # The most that glibc would choose itself. Below them, it maps and clears fresh pages for every large body.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
         **{name: value for name, value in os.environ.items() if name not in overruled},
         "ENVELOPES_MAX_REQUEST_BYTES": str(max_bytes),
         "PYTHONUNBUFFERED": "1",

@@ -22,6 +22,8 @@ from envelopes._launcher.java import find_java
 from envelopes._launcher.logs import log_configuration
 from envelopes._launcher.store import Entry
 
+# Bodies die young, and the frontend keeps little else. The default collector takes several times the memory for that.
+_HEAP = ("-XX:+UseSerialGC", "-Xms256m", "-XX:NewSize=128m")
 _JAVA_VARIABLES = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
 _LONGEST_TEMPORARY_PATH = 60  # workers' sockets go under it, and a socket's path has about 104 bytes
 
@@ -102,8 +104,7 @@ def _command(java: Path, java_version: int, home: Path, properties: Mapping[str,
             else []
         ),
         "-Dio.netty.leakDetection.level=disabled",
-        # The frontend keeps almost nothing, and Java's default collector grows to several times the memory for it.
-        *([] if re.search(r"-XX:\+Use\w+GC|-Xm[sx]", chosen) else ["-XX:+UseSerialGC", "-Xms32m"]),
+        *([] if re.search(r"-XX:\+Use\w+GC|-Xm[snx]", chosen) else _HEAP),
         *properties.get("vmargs", "").split(),
         f"-Dmodel_server_home={package.parent}",
         f"-Djava.io.tmpdir={home}",

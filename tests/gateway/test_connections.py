@@ -30,7 +30,7 @@ def run(script, scenario):
         server = await asyncio.start_server(answer, "127.0.0.1", 0)
         connections = Connections(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
         try:
-            return await scenario(lambda patience=30: connections.request("POST", "/", [], b"x", patience)), len(
+            return await scenario(lambda patience=30: connections.request("POST", "/", [], [b"x"], patience)), len(
                 writers
             )
         finally:

@@ -12,7 +12,9 @@ from envelopes._core.messages import JSON, TRACE_HEADERS, error_reply
 from envelopes._gateway.connections import Answer
 from envelopes._gateway.errors import Refusal, error_text
 from envelopes._gateway.headers import for_caller
-from envelopes._gateway.rest.transfers import PIECE_BYTES, one_chunk, send_in_pieces
+from envelopes._gateway.rest.transfers import one_chunk, send_in_pieces
+
+_MOST_BYTES_AT_ONCE = 1 << 20
 
 
 def document(value: Any, status: int = 200) -> web.Response:
@@ -36,7 +38,7 @@ async def relay(request: web.BaseRequest, answer: Answer, reshape_errors: bool) 
             body = error_reply(answer.status, error_text(answer.status, body)).body
             headers["content-type"] = JSON
     sent_back = for_caller(headers.items(), request.headers.get("x-request-id"))
-    if answer.chunks is None and len(body) <= PIECE_BYTES:
+    if answer.chunks is None and len(body) <= _MOST_BYTES_AT_ONCE:
         return web.Response(body=body, status=answer.status, headers=sent_back)
     response = web.StreamResponse(status=answer.status, headers=sent_back)
     if answer.chunks is None:

@@ -12,12 +12,12 @@ from aiohttp.http import HttpProcessingError
 from envelopes._gateway.errors import Refusal, too_large
 
 STALL_SECONDS = 10
-PIECE_BYTES = 1 << 18
 
+_PIECE_BYTES = 1 << 18
 _LEAST_BYTES_A_SECOND = 1 << 12
 
 
-async def read_body(request: web.BaseRequest, limit: int) -> bytes:
+async def read_body(request: web.BaseRequest, limit: int) -> list[bytes]:
     """Read whole before TorchServe hears of it, so that a slow caller holds nothing there."""
     if (request.content_length or 0) > limit:
         raise too_large(limit)
@@ -40,7 +40,7 @@ async def read_body(request: web.BaseRequest, limit: int) -> bytes:
         raise Refusal(408, f"the body came too slowly, and was given up after {size:,} bytes") from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise Refusal(400, "the body does not match its Content-Length or Transfer-Encoding") from None
-    return b"".join(parts)
+    return parts
 
 
 async def send_in_pieces(request: web.BaseRequest, response: web.StreamResponse, chunks: AsyncIterator[bytes]) -> None:
@@ -50,8 +50,8 @@ async def send_in_pieces(request: web.BaseRequest, response: web.StreamResponse,
         await response.prepare(request)
         async for chunk in chunks:
             view = memoryview(chunk)
-            for start in range(0, len(view), PIECE_BYTES):
-                await asyncio.wait_for(response.write(view[start : start + PIECE_BYTES]), STALL_SECONDS)
+            for start in range(0, len(view), _PIECE_BYTES):
+                await asyncio.wait_for(response.write(view[start : start + _PIECE_BYTES]), STALL_SECONDS)
         await asyncio.wait_for(response.write_eof(), STALL_SECONDS)
         is_whole = True
     except asyncio.TimeoutError:

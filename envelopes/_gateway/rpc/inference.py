@@ -25,7 +25,7 @@ _V2_START = b'{"id":'
 async def exchange(service: Service, servable: Servable, body: Body, context: Any) -> Answer:
     """Raises for an answer that is an error."""
     headers = request_headers(context)
-    answer = await service.infer(servable, "oip", [*headers, *body[1].items()], body[0])
+    answer = await service.infer(servable, "oip", [*headers, *body[1].items()], [body[0]])
     send_back(context, headers, answer.headers)
     if answer.status >= 400:
         text = answer.body if answer.chunks is None else b"".join([chunk async for chunk in answer.chunks])
