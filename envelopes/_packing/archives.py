@@ -39,6 +39,8 @@ def read_archive(path: Path) -> Archive:
 
 
 def _read(path: Path, root: Path | zipfile.Path) -> Archive:
+    if not (root / MANIFEST).exists():
+        raise LookupError(f"it has no {MANIFEST}; write an archive with envelopes pack")
     model = json.loads((root / MANIFEST).read_bytes())["model"]
     config = (yaml.safe_load((root / model["configFile"]).read_bytes()) if model.get("configFile") else None) or {}
     stored = Schema.from_json((root / ARCHIVE_FILE).read_bytes()) if (root / ARCHIVE_FILE).exists() else Schema()

@@ -72,9 +72,7 @@ def pack(order: Order) -> tuple[Path, Findings]:
         try:
             findings = _tried(Plan(name, config["batchSize"], kind, details, samples), stage.folder, scratch)
         except PackError as error:
-            if order.model is None and "'NoneType'" in str(error):  # how a handler misses its model
-                raise PackError(f"{error}; if it needs a model, run: envelopes pack MODEL --handler HANDLER") from None
-            raise
+            raise PackError(f"{error}{_advice(order, str(error))}") from None
         if findings.settings:
             _write_config({**config, "envelope": {**findings.settings, **(config.get("envelope") or {})}}, stage)
         (stage.folder / MANIFEST).unlink()  # the archiver writes it
@@ -83,6 +81,15 @@ def pack(order: Order) -> tuple[Path, Findings]:
         target = store.publish(scratch / f"{name}.mar", order.store, name, version, order.force)
     imported = [f"The archive also holds {', '.join(stage.modules)}, which its code imports."] if stage.modules else []
     return target, findings._replace(notes=[*imported, *findings.notes])
+
+
+def _advice(order: Order, failure: str) -> str:
+    """For the ways in which a handler misses its model."""
+    if order.model is None and "'NoneType'" in failure:
+        return "; if it needs a model, run: envelopes pack MODEL --handler HANDLER"
+    if order.model and order.model.kind is Kind.EXPORT and "No model weights could be loaded" in failure:
+        return "; TorchServe's BaseHandler cannot load an export, so give it TorchScript, or use a TensorHandler"
+    return ""
 
 
 def _default_name(order: Order) -> str:

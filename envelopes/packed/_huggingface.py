@@ -66,6 +66,9 @@ class _TextModel(_Pretrained):
         if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):
             raise ConfigError("the model has no tokenizer files; save them with tokenizer.save_pretrained")
         positions = getattr(self.model.config, "max_position_embeddings", None) or 0
+        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
+        if (padding := getattr(table, "padding_idx", None)) is not None:
+            positions -= padding + 1  # RoBERTa and its kin number their positions from there
         limits = (self._tokenizer.model_max_length, positions, self._recipe.get("max_tokens") or 0)
         self._max_tokens = min((limit for limit in limits if 0 < limit < 1 << 30), default=512)
 

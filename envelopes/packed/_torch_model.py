@@ -7,17 +7,20 @@ Its recipe holds:
 - `axes`: `{"input", "axis", "min", "max", "symbol"}` for each variable axis; axes of one symbol have one size
 - `table_sizes`: for each input that indexes an embedding table, that table's length
 - `imports`: modules that register the types of the program's outputs
+- `named_tuples`, if there are any: the fields of each, by the name that it was exported under
 """
 
 from __future__ import annotations
 
 import importlib
 import re
+from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from envelopes._core.datatypes import Array, python_values
 from envelopes._core.errors import RequestError
@@ -41,8 +44,7 @@ class TorchModel(TensorHandler):
         self._recipe = recipe
 
     def initialize(self, context: Any) -> None:
-        for module in self._recipe["imports"]:
-            importlib.import_module(module)
+        register_types(self._recipe)
         super().initialize(context)
 
     def predict(self, inputs: dict[str, Array]) -> Outputs[Any]:
@@ -100,6 +102,15 @@ class TorchModel(TensorHandler):
             return content
         items = [self._built(item, inputs) for item in content]
         return tuple(items) if kind == "tuple" else items
+
+
+def register_types(recipe: Mapping[str, Any]) -> None:
+    """torch loads a program only if it knows the types of its outputs. A named tuple's own class is not at hand."""
+    for module in recipe["imports"]:
+        importlib.import_module(module)
+    for name, fields in recipe.get("named_tuples", {}).items():
+        if name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+            pytree._register_namedtuple(namedtuple("Outputs", fields), serialized_type_name=name)
 
 
 def named_outputs(result: Any) -> Outputs[Any]:

@@ -128,5 +128,6 @@ def test_inspect_goes_on_past_a_damaged_archive(project):
     result = envelopes("inspect", ".")
     assert (result.returncode, result.stdout[:5]) == (1, "m 1.0")
     assert "a.mar is not a model archive" in result.stderr
+    assert "write an archive with envelopes pack" in fails("inspect", project / "model.pt2")
     assert "there is no file or folder absent.mar" in fails("inspect", "absent.mar")
     assert "check that the server runs" in fails("inspect", f"localhost:{free_ports(1)[0]}")

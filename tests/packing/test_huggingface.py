@@ -56,6 +56,14 @@ def test_a_classifier_answers_each_text_of_a_batch_as_alone(tmp_path):
         handler.infer({"text": [b"a", b"\xff"]})
 
 
+def test_a_long_text_is_cut_to_the_positions_that_roberta_can_use(tmp_path):
+    config = transformers.RobertaConfig(**BERT, pad_token_id=0)
+    model, tokenizer = saved(tmp_path, "RobertaForSequenceClassification", config)
+    found = served(tmp_path, {"kind": "text-classification"}).infer({"text": TEXTS[3:]})
+    expected = model(**tokenizer(TEXTS[3], truncation=True, max_length=31, return_tensors="pt")).logits
+    np.testing.assert_allclose(found["logits"], expected, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("switch", "mode", "pool"),
     [

@@ -1,13 +1,15 @@
 """Exports and TorchScript files, packed by the command and run in this process."""
 
+from dataclasses import make_dataclass
 from pathlib import Path
-from typing import Optional
+from typing import NamedTuple, Optional
 
 import numpy as np
 import pytest
 import torch
 from packing.tools import export, fails, loaded, succeeds, tensors_of
 from torch.export import Dim
+from torch.utils import _pytree as pytree
 
 from envelopes._packing.archives import read_archive
 
@@ -107,6 +109,73 @@ def test_a_model_that_mixes_rows_never_shares_a_call(tmp_path):
     loaded(Path("model_store/m.mar"), tmp_path / "m").assert_same_in_batch(requests)
 
 
+class Squeezed(torch.nn.Module):
+    def forward(self, x):
+        return (x * 2).squeeze()
+
+
+def test_a_model_that_squeezes_a_lone_row_never_shares_a_call(tmp_path):
+    export(Squeezed(), "m.pt2", (torch.zeros(2, 3),), dynamic=({0: Dim("batch")},))
+    assert "runs alone" in succeeds("pack", "m.pt2", "--batch-size", 2)
+    loaded(Path("model_store/m.mar"), tmp_path / "m").assert_same_in_batch([{"x": np.ones((1, 3), np.float32)}] * 2)
+
+
+def test_torchscript_that_squeezes_its_sample_of_one_row_keeps_that_shape():
+    torch.jit.script(Squeezed()).save("m.pt")
+    np.save("x.npy", np.ones((1, 3), np.float32))
+    succeeds("pack", "m.pt", "--sample-input", "x.npy")
+    assert tensors_of(Path("model_store/m.mar")) == [{"x": ("FP32", [1, 3])}, {"output-0": ("FP32", [3])}]
+
+
+class Unbound(torch.nn.Module):
+    def forward(self, x):
+        return x.unbind()
+
+
+def test_torchscript_with_a_result_for_each_row_has_a_variable_axis():
+    torch.jit.script(Unbound()).save("m.pt")
+    np.save("x.npy", np.ones((1, 3), np.float32))
+    succeeds("pack", "m.pt", "--sample-input", "x.npy")
+    assert tensors_of(Path("model_store/m.mar"))[0] == {"x": ("FP32", [-1, 3])}
+
+
+class Summary(NamedTuple):
+    rows: torch.Tensor
+    total: torch.Tensor
+
+
+class Summarised(torch.nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+
+    def forward(self, x):
+        return self.kind(x.sum(1), x.sum())
+
+
+def test_a_named_tuple_names_the_outputs_and_a_scalar_has_the_shape_that_it_is_sent_in(tmp_path):
+    pytree._register_namedtuple(Summary, serialized_type_name="training.Summary")
+    export(Summarised(Summary), "m.pt2", (torch.zeros(2, 3),))
+    succeeds("pack", "m.pt2")
+    assert tensors_of(Path("model_store/m.mar"))[1] == {"rows": ("FP32", [2]), "total": ("FP32", [1])}
+    found = loaded(Path("model_store/m.mar"), tmp_path / "m").infer({"x": np.ones((2, 3), np.float32)})
+    assert {name: array.tolist() for name, array in found.items()} == {"rows": [3, 3], "total": [6]}
+
+
+def test_a_program_that_torch_cannot_load_gives_the_real_reason():
+    kind = make_dataclass("Report", ["rows", "total"])
+    torch.export.register_dataclass(kind, serialized_type_name="training.Report")
+    export(Summarised(kind), "m.pt2", (torch.zeros(2, 3),))
+    assert "training.Report in pytree is not registered" in fails("pack", "m.pt2")
+    Path("own.py").write_text("import envelopes\n\nclass H(envelopes.TensorHandler):\n    predict = print\n")
+    assert "training.Report in pytree is not registered" in fails("pack", "m.pt2", "--handler", "own.py")
+
+
+def test_base_handler_is_said_not_to_load_an_export():
+    export(Centred(), "m.pt2", (torch.zeros(2, 3),))
+    assert "BaseHandler cannot load an export" in fails("pack", "m.pt2", "--handler", "base_handler")
+
+
 def test_a_static_export_in_training_mode_is_packed_with_notes():
     module = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Dropout()).bfloat16()
     export(module, "m.pt2", (torch.zeros(2, 3).bfloat16(),))
@@ -171,3 +240,11 @@ def test_torchscript_says_what_its_sample_lacks():
     assert "but the sample has x, gian, top" in fails("pack", "m.pt", "--sample-input", "x.npz")
     np.savez("x.npz", x=np.ones((1, 1, 5)), gain=np.ones(2), top=1)
     assert "mat1 and mat2 shapes cannot be multiplied" in fails("pack", "m.pt", "--sample-input", "x.npz")
+
+
+def test_torchscript_says_that_an_image_is_no_tensor():
+    torch.jit.script(Centred()).save("m.pt")
+    Path("cat.jpg").write_bytes(b"\xff\xd8")
+    line = fails("pack", "m.pt", "--sample-input", "cat.jpg")
+    assert "forward takes 'x' as a tensor" in line
+    assert "--handler" in line

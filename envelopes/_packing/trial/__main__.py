@@ -12,7 +12,7 @@ from envelopes._core.errors import RequestError
 from envelopes._packing.errors import PackError
 from envelopes._packing.plan import Plan
 from envelopes._packing.trial import exports, handlers, pretrained, torchscript
-from envelopes._packing.trial.workbench import Workbench, explained
+from envelopes._packing.trial.workbench import Workbench
 
 _TRIALS = {
     "export": exports.try_out,
@@ -29,7 +29,7 @@ def _answer(plan: Plan) -> dict[str, Any]:
     except (PackError, RequestError) as error:
         return {"error": str(error)}
     except (Exception, SystemExit) as error:
-        return {"error": f"the model failed to load: {explained(error, bench.folder)}"}
+        return {"error": f"the model failed to load: {bench.why_not_loaded(error)}"}
 
 
 if __name__ == "__main__":

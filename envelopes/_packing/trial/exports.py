@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import json
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -16,21 +16,22 @@ from envelopes._core.tensor import Tensor
 from envelopes._packing.errors import PackError
 from envelopes._packing.trial import sharing
 from envelopes._packing.trial.samples import conforming, sample_calls, wire_format
-from envelopes._packing.trial.workbench import Call, Workbench, explained
+from envelopes._packing.trial.workbench import Call, Workbench
 from envelopes._schema.schema import Schema, assemble
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
-from envelopes.packed._torch_model import named_outputs
+from envelopes.packed._torch_model import named_outputs, register_types
 
-_TRANSFORMERS_TYPE = re.compile(rb'"(transformers(?:\.\w+)+)\.\w+\\*"')
+_TRANSFORMERS_TYPE = re.compile(r'"(transformers(?:\.\w+)+)\.\w+\\*"')
 _LEAST_ENFORCED = 3  # torch writes a minimum of 2 for any axis, and then lets 0 and 1 pass
 _UNBOUNDED = 2**62
 
 
 def try_out(bench: Workbench) -> Schema:
     file = bench.plan.details["file"]
-    imports = _imports(file)
-    program = _loaded(bench, file, imports)
+    types = _types(file)
+    register_types(types)
+    program = _loaded(bench, file)
     inputs = _Inputs(program)
     sizes = {name: value.shape for name, value in _output_values(program).items() if isinstance(value, torch.Tensor)}
     takes = Signature(tuple(inputs.specs), wire_format(bench.plan.samples, inputs.specs))
@@ -39,13 +40,13 @@ def try_out(bench: Workbench) -> Schema:
         bench.notes.append(
             "The model was exported in training mode, with dropout or batch statistics on; call eval() first."
         )
-    recipe = {"kind": "torch", "imports": imports, **inputs.recipe}
+    recipe = {"kind": "torch", **types, **inputs.recipe}
     del program, inputs  # the handler loads the weights again
 
     bench.load_packed(recipe)
     outputs, *_ = [bench.run(call) for call in calls]
-    gives = tuple(
-        TensorSpec(name, tensor.datatype, _shape(sizes.get(name, tensor.shape))) for name, tensor in outputs.items()
+    gives = tuple(  # a scalar is sent as [1]
+        TensorSpec(name, tensor.datatype, _shape(sizes.get(name) or tensor.shape)) for name, tensor in outputs.items()
     )
     _decide_sharing(bench, recipe["axes"], sizes, (*takes.specs, *gives), calls[0])
     return assemble(takes, Signature(gives), calls[0])
@@ -129,24 +130,25 @@ class _Inputs:
         }
 
 
-def _imports(file: str) -> list[str]:
-    """A transformers model returns a class that torch can load only once its module is imported."""
+def _types(file: str) -> dict[str, Any]:
+    """What `register_types` needs, read before torch can load the program."""
     with zipfile.ZipFile(file) as archive:
-        programs = [name for name in archive.namelist() if name.endswith(("/model.json", "exported_program.json"))]
-        text = b"".join(map(archive.read, programs))
-    specs = re.findall(rb'"(?:in|out)_spec": ?"((?:[^"\\]|\\.)*)"', text)
-    return sorted({module.decode() for spec in specs for module in _TRANSFORMERS_TYPE.findall(spec)})
+        member = next(name for name in archive.namelist() if name.endswith(("/model.json", "exported_program.json")))
+        graph = json.loads(archive.read(member))["graph_module"]
+    named_tuples = graph.get("treespec_namedtuple_fields") or {}
+    return {
+        "imports": sorted(set(_TRANSFORMERS_TYPE.findall(json.dumps(graph["module_call_graph"])))),
+        "named_tuples": {name: one["field_names"] for name, one in named_tuples.items()},
+    }
 
 
-def _loaded(bench: Workbench, file: str, imports: Sequence[str]) -> Any:
-    for module in imports:
-        importlib.import_module(module)
+def _loaded(bench: Workbench, file: str) -> Any:
     try:
         return torch.export.load(file)
     except Exception as error:
         raise PackError(
-            f"torch {torch.__version__} cannot load the program ({explained(error, bench.folder)}); "
-            "export it with this version, and have it return tensors, tuples or dicts"
+            f"torch {torch.__version__} cannot load the program ({bench.why_not_loaded(error)}); "
+            "export it with this version, and have it take and return tensors, tuples or dicts"
         ) from None
 
 

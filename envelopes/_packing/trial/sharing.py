@@ -29,11 +29,11 @@ def decide(bench: Workbench, specs: Sequence[TensorSpec], call: Call, obstacle: 
 
 
 def _rows_are_independent(bench: Workbench, call: Call, max_rows: int) -> bool:
-    rows = max_rows // 2 or None
-    first = {name: with_array(tensor, tensor.numpy()[:rows]) for name, tensor in call.items()}
+    first = _rows(call, 1)  # one row is where `squeeze` changes a shape
+    sample = _rows(call, max_rows - 1 if max_rows else None)
     random = np.random.default_rng(0)
-    second = {name: with_array(tensor, _other_values(tensor, random)) for name, tensor in first.items()}
-    for other in (second, first):  # a model may refuse made-up values
+    made_up = {name: with_array(tensor, _other_values(tensor, random)) for name, tensor in sample.items()}
+    for other in (made_up, sample):  # a model may refuse made-up values
         joined = {name: _joined(tensor, other[name]) for name, tensor in first.items()}
         try:
             before, after, together = (bench.run(one) for one in (first, other, joined))
@@ -43,6 +43,10 @@ def _rows_are_independent(bench: Workbench, call: Call, max_rows: int) -> bool:
             _is_joined(together[name], before[name], after[name]) for name in together
         )
     return False
+
+
+def _rows(call: Call, count: int | None) -> Call:
+    return {name: with_array(tensor, tensor.numpy()[:count]) for name, tensor in call.items()}
 
 
 def _other_values(tensor: Tensor, random: np.random.Generator) -> Array:

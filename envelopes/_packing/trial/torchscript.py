@@ -39,8 +39,10 @@ def try_out(bench: Workbench) -> Schema:
     calls = _accepted(bench, [binder.typed(call) for call in calls], own_float, binder.tensor_names)
     answers: list[Call] = [bench.run(call) for call in calls]
     for longer, answer in _with_more_rows(bench, calls[0]):
-        calls.append(longer)
-        answers.append(answer)
+        # `squeeze` may have dropped the axis of a lone row.
+        if all(len(answer.get(name, tensor).shape) == len(tensor.shape) for name, tensor in answers[0].items()):
+            calls.append(longer)
+            answers.append(answer)
     takes, gives = observed(calls), observed(answers)
     sharing.decide(bench, (*takes, *gives), calls[0])
     return assemble(Signature(takes, wire_format(bench.plan.samples, takes)), Signature(gives), calls[0])
@@ -79,6 +81,12 @@ class _Binder:
         return {name: tree for name, tree in trees.items() if tree}
 
     def typed(self, call: Call) -> Call:
+        for name in self.tensor_names:
+            if call[name].datatype == "BYTES":
+                raise PackError(
+                    f"forward takes {name!r} as a tensor, but the sample is text or bytes; give an array saved with "
+                    "numpy.save, or a --handler that reads such a file"
+                )
         typed = dict(call)
         for name, (datatype, is_scalar) in self._values.items():
             try:

@@ -47,6 +47,8 @@ class Workbench:
         self._kept = set(folder.rglob("*"))
         self._ran_sample = False
         self._last_fault = _LastFault()
+        self._export_fault = _LastFault()
+        logging.getLogger("torch.export").addHandler(self._export_fault)
 
     def write(self, name: str, content: bytes) -> None:
         path = self.folder / name
@@ -62,6 +64,10 @@ class Workbench:
     def load_packed(self, recipe: Mapping[str, Any]) -> None:
         self.write(packed._RECIPE_FILE, json.dumps({"format_version": packed._FORMAT_VERSION, **recipe}).encode())
         self.load(_PACKED_HANDLER)
+
+    def why_not_loaded(self, error: BaseException) -> str:
+        """What `torch.export.load` raises only points to its log."""
+        return explained(self._export_fault.error or error, self.folder)
 
     def declared_schema(self) -> Schema:
         """What the handler and model-config.yaml declare."""
@@ -122,7 +128,7 @@ def _error_text(reply: Reply) -> str:
 
 
 class _LastFault(logging.Handler):
-    """A reply never holds an exception's text, but the envelope logs each exception while it handles it."""
+    """The exception that was being handled when something was logged. A reply never holds an exception's text."""
 
     error: BaseException | None = None
 
