@@ -6,7 +6,7 @@ import asyncio
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +30,12 @@ class Measurement(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.per_second:,.{0 if self.per_second >= 100 else 1}f} ({self.p50_ms:.1f}, {self.p99_ms:.0f})"
+
+
+def median_round(load: Callable[[int, int], Measurement], connections: int, seconds: int = 5) -> Measurement:
+    """The median of three rounds, after a warm-up of two for Java's compiler."""
+    load(connections, 2 * seconds)
+    return sorted(load(connections, seconds) for _ in range(3))[1]
 
 
 def http_load(url: str, body: bytes, headers: Mapping[str, str], connections: int, seconds: int) -> Measurement:

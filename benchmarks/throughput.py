@@ -15,7 +15,7 @@ import numpy as np
 import requests
 from tritonclient.grpc import service_pb2
 
-from benchmarks.load import INFER_METHOD, Measurement, grpc_load, http_load
+from benchmarks.load import INFER_METHOD, Measurement, grpc_load, http_load, median_round
 from benchmarks.servers import SERVERS, started
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -58,7 +58,7 @@ def _measure_all(name: str, url: str, workloads: tuple[str, ...], seconds: int) 
 
 
 def _measure(name: str, address: str, workload: Workload, seconds: int) -> Measurement | None:
-    """The median round. None if the server cannot serve the workload; a wrong answer stops the benchmark."""
+    """None if the server cannot serve the workload; a wrong answer stops the benchmark."""
     if name.endswith("grpc"):
         if workload.encoding == "instances" or workload == WORKLOADS["image-json"]:
             return None
@@ -71,8 +71,7 @@ def _measure(name: str, address: str, workload: Workload, seconds: int) -> Measu
         if name != "floor":
             workload.check(response.json().get("predictions") or response.json()["outputs"][0]["data"])
         load = partial(http_load, address + workload.path, body, headers)
-    load(workload.connections, 2 * seconds)
-    return sorted(load(workload.connections, seconds) for _ in range(3))[1]
+    return median_round(load, workload.connections, seconds)
 
 
 def _checked_grpc_request(address: str, workload: Workload) -> bytes:
