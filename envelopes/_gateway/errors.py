@@ -33,7 +33,7 @@ def error_text(status: int, body: bytes) -> str:
         document = json.loads(body)
         text = str(document.get("error") or document["message"])
     except (ValueError, LookupError, AttributeError, RecursionError):
-        return body[:1000].decode(errors="replace").strip() or f"TorchServe answered with status {status}"
+        return " ".join(body[:500].decode(errors="replace").split()) or f"TorchServe answered with status {status}"
     if status == 503 and "has no worker to serve" in text:
         return "the model's queue is full, it has no worker, or the request's sequence is closed; try again later"
     if text == "Worker died.":

@@ -41,8 +41,12 @@ class Registration(NamedTuple):
 
 
 class TokenRefused(Refusal):
-    def __init__(self) -> None:
-        super().__init__(503, "TorchServe wants a token; give its key_file.json to envelopes serve with --key-file")
+    def __init__(self, had_token: bool) -> None:
+        if had_token:  # each port refuses the other's token
+            text = "refuses its token; check --key-file, and give --attach the inference address and then the other"
+        else:
+            text = "wants a token; give its key_file.json to envelopes serve with --key-file"
+        super().__init__(503, f"TorchServe {text}")
 
 
 def segment(text: str) -> str:
@@ -61,6 +65,12 @@ class TorchServe:
     async def infer(self, target: str, headers: Headers, body: Parts, patience: float, method: str = "POST") -> Answer:
         """`target` must come from the catalogue: TorchServe decodes a path before it splits it."""
         return await self._request(INFERENCE, method, target, headers, body, patience)
+
+    async def ping(self) -> None:
+        """Raises unless the inference address is one. A model that is unhealthy makes it a 500, which will do."""
+        answer = await self._request(INFERENCE, "GET", "/ping", [], (), _MANAGEMENT_SECONDS)
+        if answer.status not in (200, 500):
+            raise Refusal(502, f"/ping is answered with status {answer.status}")
 
     async def model_names(self) -> list[str]:
         return await self._names("models", "modelName")
@@ -141,7 +151,7 @@ class TorchServe:
             if not is_token_refusal(answer.status, answer.body):
                 return answer
             await self._replace_token(kind, token)
-        raise TokenRefused
+        raise TokenRefused(had_token=bool(token))
 
     async def _replace_token(self, kind: str, refused: Headers) -> None:
         """Renewing revokes the token that other clients hold, so it is done only once the file's own has expired."""

@@ -15,7 +15,7 @@ from envelopes._gateway.catalogue import Catalogue
 from envelopes._gateway.errors import Refusal, Unreachable
 from envelopes._gateway.gateway import Gateway, ListenError
 from envelopes._gateway.service import Service
-from envelopes._gateway.torchserve import Addresses, TorchServe
+from envelopes._gateway.torchserve import Addresses, TokenRefused, TorchServe
 from envelopes._launcher.configuration import read_properties, size_limit
 from envelopes._launcher.console import say
 from envelopes._launcher.errors import LaunchError
@@ -59,9 +59,8 @@ class _Supervisor:
         own = read_properties(config_file or kserve_config)
         entries, max_bytes = read_store(store, own), size_limit(self._options.max_bytes, own)
         async with contextlib.AsyncExitStack() as stack:
-            gateway = await stack.enter_async_context(
-                self._gateway(max_bytes)
-            )  # takes its ports before TorchServe picks
+            # The gateway comes first, so that TorchServe cannot pick one of its ports.
+            gateway = await stack.enter_async_context(self._gateway(max_bytes))
             process, addresses = await stack.enter_async_context(
                 run_frontend(store.absolute(), entries, own, max_bytes, self._options.verbose)
             )
@@ -85,12 +84,10 @@ class _Supervisor:
         async with contextlib.AsyncExitStack() as stack:
             torchserve = TorchServe(addresses)
             stack.push_async_callback(torchserve.close)
+            await _check_address(addresses.inference, torchserve.ping)
+            await _check_address(addresses.management, torchserve.model_names)
             catalogue = Catalogue(torchserve)
             catalogue.follow()
-            await catalogue.refresh()
-            if catalogue.trouble:
-                advice = "; start it, or check the address" if isinstance(catalogue.trouble, Unreachable) else ""
-                raise LaunchError(f"cannot attach to {addresses.management}: {catalogue.trouble}{advice}")
             gateway = await stack.enter_async_context(self._gateway(max_bytes))
             await self._run(
                 gateway, Service(torchserve, catalogue, max_bytes), catalogue.refresh, _follow_until_lost(catalogue)
@@ -142,6 +139,16 @@ async def _first_of(*coroutines: Coroutine[Any, Any, Any]) -> None:
     await asyncio.gather(*pending, return_exceptions=True)
     for task in done:
         task.result()
+
+
+async def _check_address(address: str, ask: Callable[[], Awaitable[object]]) -> None:
+    try:
+        await ask()
+    except TokenRefused as refusal:
+        raise LaunchError(str(refusal)) from None
+    except Refusal as refusal:
+        advice = "start TorchServe, and give its inference address and then its management address"
+        raise LaunchError(f"cannot attach to {address} ({refusal}); {advice}") from None
 
 
 async def _follow_until_lost(catalogue: Catalogue) -> str:

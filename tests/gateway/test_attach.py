@@ -69,6 +69,12 @@ def test_without_the_key_file_it_says_what_to_give(guarded):
         assert (running.process.wait(60), "--key-file" in running.output()) == (1, True)
 
 
+def test_swapped_addresses_are_noticed(guarded):
+    with gateway(None, "--attach", *guarded.urls[::-1], "--key-file", guarded.key_file, wait=None) as running:
+        assert running.process.wait(60) == 1
+        assert "inference address and then" in running.output()
+
+
 def test_it_follows_models_renews_tokens_and_ends_with_torchserve(guarded):
     with gateway(None, "--attach", *guarded.urls, "--key-file", guarded.key_file, wait="/v2/health/live") as running:
 

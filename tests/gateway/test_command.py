@@ -153,6 +153,17 @@ def test_sigterm_drains_http_and_grpc_and_leaves_nothing(rows_store, hold):
         assert (running.process.wait(30), survivors(family)) == (0, [])
 
 
+def test_a_second_signal_cuts_the_draining_short(rows_store, hold):
+    with gateway(rows_store) as running, ThreadPoolExecutor() as pool:
+        family, in_flight = running.family(), pool.submit(infer, running, hold.request())
+        hold.wait()
+        running.process.send_signal(signal.SIGINT)
+        wait_for(lambda: "Stopping" in running.output())
+        running.process.send_signal(signal.SIGINT)
+        assert (running.process.wait(20), in_flight.result().status_code, survivors(family)) == (0, 503, [])
+        assert "Traceback" not in running.output()
+
+
 def test_two_run_at_once_and_neither_leaves_anything_when_it_or_torchserve_is_killed(rows_store, hold):
     with gateway(rows_store, wait=None) as first, gateway(rows_store) as second, ThreadPoolExecutor() as pool:
         first.wait_for("/ping")

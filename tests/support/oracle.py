@@ -2,11 +2,10 @@
 
 from unittest import mock
 
-from support.wire import Echo, per_row
-
 from envelopes import Schema
 from envelopes._core import json_reader
 from envelopes.testing import LocalModel
+from support.wire import Echo, per_row
 
 _COLUMNS = [
     {"name": name, "datatype": datatype, "shape": [-1]}
