@@ -17,7 +17,7 @@ from envelopes._codecs.v2_tensors import (
 )
 from envelopes._core.datatypes import Misfit
 from envelopes._core.errors import RequestError, quote
-from envelopes._core.json_reader import plain
+from envelopes._core.json_reader import detached
 from envelopes._core.limits import check_input_count
 from envelopes._core.messages import EMPTY, Message
 from envelopes._core.settings import Settings
@@ -55,7 +55,7 @@ def read_request(
     check_input_count(len(entries), limits)
     request_id = document.get("id")
     if request_id is not None and type(request_id) is not str:
-        raise RequestError(f"id must be a string, not {quote(plain(request_id))}")
+        raise RequestError(f"id must be a string, not {quote(detached(request_id))}")
     parameters: Any = NO_PARAMETERS
     binary_output = False
     wanted: Sequence[WantedOutput] = ()
@@ -72,7 +72,7 @@ def read_request(
     extra_keys: Any = EMPTY
     if not all(map(ENTRY_KEYS.issuperset, entries)):
         extra_keys = {
-            entry["name"]: {key: plain(entry[key]) for key in entry if key not in ENTRY_KEYS} for entry in entries
+            entry["name"]: {key: detached(entry[key]) for key in entry if key not in ENTRY_KEYS} for entry in entries
         }
     return InferenceRequest(request_id or None, inputs, extra_keys, parameters, wanted, binary_output)
 
@@ -128,7 +128,7 @@ def read_response(message: Message) -> InferenceResponse:
     entries = document.get("outputs") if type(document) is dict else None
     if type(entries) is not list:
         raise RequestError('a v2 response is a JSON object whose "outputs" is a list of tensors')
-    outputs = Outputs(_read_tensors(entries, "output", binary, UNLIMITED, None), plain(document.get("parameters")))
+    outputs = Outputs(_read_tensors(entries, "output", binary, UNLIMITED, None), detached(document.get("parameters")))
     return InferenceResponse(document.get("id"), document.get("model_name", ""), document.get("model_version"), outputs)
 
 

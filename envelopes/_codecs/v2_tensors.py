@@ -11,7 +11,7 @@ from typing import Any
 from envelopes._codecs.raw import Buffer, read_raw, write_raw
 from envelopes._core.datatypes import DTYPES, MAX_RANK, Array, Misfit, bytes_array
 from envelopes._core.errors import RequestError, quote
-from envelopes._core.json_reader import NumberBlock, plain
+from envelopes._core.json_reader import NumberBlock, detached
 from envelopes._core.json_writer import writable
 from envelopes._core.limits import check_empty_shapes, check_row_count
 from envelopes._core.settings import Settings
@@ -53,7 +53,7 @@ NO_BINARY = BinarySection(None)
 def read_parameters(value: Any) -> dict[str, Any]:
     """A fresh dict, without the parameters that are `null`."""
     if type(value) is not dict:
-        raise Misfit(f"parameters must be an object, not {quote(plain(value))}")
+        raise Misfit(f"parameters must be an object, not {quote(detached(value))}")
     parameters = {key: item for key, item in value.items() if item is not None}
     for key, item in parameters.items():
         if type(item) not in _PARAMETER_TYPES:
@@ -67,11 +67,11 @@ def read_tensor(
     """`opaque` lists the datatypes that the model adds to the protocol's; None admits any."""
     if type(entry) is not dict:
         raise RequestError(
-            f"each of {role}s must be an object with name, shape, datatype and data, not {quote(plain(entry))}"
+            f"each of {role}s must be an object with name, shape, datatype and data, not {quote(detached(entry))}"
         )
     name = entry.get("name")
     if type(name) is not str or not name:
-        raise RequestError(f"each of {role}s needs a name that is a string, not {quote(plain(name))}")
+        raise RequestError(f"each of {role}s needs a name that is a string, not {quote(detached(name))}")
     try:
         datatype = entry.get("datatype")
         if type(datatype) is not str or datatype not in DTYPES:
@@ -154,7 +154,9 @@ def read_stored(entries: list[dict[str, Any]]) -> dict[str, Tensor]:
 
 def _unusual_datatype(datatype: Any, opaque: Collection[str] | None) -> str:
     if type(datatype) is not str:
-        raise Misfit("it has no datatype" if datatype is None else f"datatype {quote(plain(datatype))} is not a string")
+        raise Misfit(
+            "it has no datatype" if datatype is None else f"datatype {quote(detached(datatype))} is not a string"
+        )
     for known in (*DTYPES, *([datatype] if opaque is None else opaque)):
         if known.upper() == datatype.upper():
             return known
@@ -171,7 +173,7 @@ def _read_shape(shape: Any) -> Shape:
     if not _INTEGERS.issuperset(map(type, shape)):
         shape = [int(size) if type(size) is float and size.is_integer() else size for size in shape]
         if not _INTEGERS.issuperset(map(type, shape)):
-            raise Misfit(f"its shape must be a list of whole numbers, not {quote(plain(shape))}")
+            raise Misfit(f"its shape must be a list of whole numbers, not {quote(detached(shape))}")
     if shape and max(shape) >= 2**63:
         raise Misfit("its shape has a size past 64 bits")
     if shape and min(shape) < 0 and [size for size in shape if size < 0] != [-1]:

@@ -91,15 +91,15 @@ def read_json(body: bytes | bytearray, lazy: bool = False) -> Any:
         ) from None
 
 
-def plain(value: Any) -> Any:
+def detached(value: Any) -> Any:
     """A copy of a document that shares nothing with it and holds no `NumberBlock`."""
     kind = type(value)
     if kind is NumberBlock:
         return value.tolist()
     if kind is dict:
-        return {key: plain(item) for key, item in value.items()}
+        return {key: detached(item) for key, item in value.items()}
     if kind is list:
-        return value.copy() if _CONTAINERS.isdisjoint(map(type, value)) else [plain(item) for item in value]
+        return value.copy() if _CONTAINERS.isdisjoint(map(type, value)) else [detached(item) for item in value]
     return bytearray(value) if kind is bytearray else value
 
 

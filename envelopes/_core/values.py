@@ -12,7 +12,7 @@ from typing import Any, Callable
 import numpy as np
 
 from envelopes._core.datatypes import DTYPES, FLOATS, INTEGER_RANGES, MAX_RANK, Array, Misfit, bytes_array, convert
-from envelopes._core.json_reader import NumberBlock, plain
+from envelopes._core.json_reader import NumberBlock, detached
 
 _NULL = type(None)
 _INTEGERS = frozenset({int})
@@ -113,7 +113,7 @@ def _each(read: Callable[[Any, str], Any], values: list[Any], datatype: str) -> 
         for value in values:
             checked.append(read(value, datatype))
     except Misfit as problem:
-        raise Misfit.at(len(checked), plain(value), str(problem)) from None
+        raise Misfit.at(len(checked), detached(value), str(problem)) from None
     return checked
 
 

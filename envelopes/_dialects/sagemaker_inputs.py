@@ -12,7 +12,7 @@ from envelopes._codecs import json_tensors, npy
 from envelopes._codecs.csv_reader import read_csv
 from envelopes._codecs.json_tensors import lone_input_name
 from envelopes._core.errors import LimitError, RequestError, ResultError, UnsupportedMedia, quote
-from envelopes._core.json_reader import plain, read_json
+from envelopes._core.json_reader import detached, read_json
 from envelopes._core.limits import check_row_count
 from envelopes._core.media import media_parameter
 from envelopes._core.messages import JSON, OCTET_STREAM, Message, Request
@@ -103,9 +103,9 @@ def read_document(document: Any, model: Model) -> tuple[Request, bool]:
             if takes.specs or isinstance(refusal, LimitError) or not _nests_objects(document):
                 raise
     if model.takes_rows:
-        return Request(rows=[{"body": plain(document)}]), True
+        return Request(rows=[{"body": detached(document)}]), True
     name = lone_input_name(takes)
-    return Request({name: json_tensor(name, [plain(document)], (1,), nan_literals=True)}), True
+    return Request({name: json_tensor(name, [detached(document)], (1,), nan_literals=True)}), True
 
 
 def _nests_objects(document: Any) -> bool:
@@ -132,7 +132,7 @@ def _read_lines(message: Message, model: Model) -> dict[str, Tensor]:
             raise RequestError(f"line {number}: {error}") from None
     if model.takes.is_document:
         name = lone_input_name(model.takes)
-        return {name: json_tensor(name, plain(rows), (len(rows),), nan_literals=True)}
+        return {name: json_tensor(name, detached(rows), (len(rows),), nan_literals=True)}
     return json_tensors.read_rows(rows, model.takes, model.settings)
 
 

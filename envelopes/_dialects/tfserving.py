@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from envelopes._codecs import json_tensors
 from envelopes._core.datatypes import Misfit, python_values
 from envelopes._core.errors import RequestError, quote
-from envelopes._core.json_reader import plain
+from envelopes._core.json_reader import detached
 from envelopes._core.json_writer import write_json_with_nan
 from envelopes._core.limits import check_row_count
 from envelopes._core.media import acceptable
@@ -37,7 +37,7 @@ def from_document(document: Any, message: Message, model: Model) -> Request:
         raise RequestError('a predict request is a JSON object with either "instances" or "inputs"')
     signature_name = document.get("signature_name")
     if signature_name not in (None, "", "serving_default") and not model.settings.stock:
-        raise RequestError(f'signature {quote(plain(signature_name))} is unknown; the model has "serving_default"')
+        raise RequestError(f'signature {quote(detached(signature_name))} is unknown; the model has "serving_default"')
     acceptable(message.headers.get("accept"), (JSON,))
     parameters = _parameters(document)
     is_explain = message.headers.get("explain") == "True"
@@ -77,7 +77,7 @@ def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
 def _tensors(instances: Any, model: Model) -> dict[str, Tensor]:
     if model.takes.is_document:
         name = model.takes.specs[0].name
-        return {name: json_tensor(name, plain(instances), (len(instances),))}
+        return {name: json_tensor(name, detached(instances), (len(instances),))}
     return json_tensors.read_rows(instances, model.takes, model.settings)
 
 
@@ -101,13 +101,15 @@ def _conforming_rows(instances: Any, model: Model) -> list[Any]:
 
 def _rows(instances: Any, model: Model) -> list[Any]:
     try:
-        rows: list[Any] = plain(instances if model.settings.stock else json_tensors.with_bytes(instances))
+        rows: list[Any] = detached(instances if model.settings.stock else json_tensors.with_bytes(instances))
     except Misfit as problem:
         raise RequestError(f'a {{"b64": ...}} value in "instances": {problem}') from None
     return rows
 
 
 def _parameters(document: dict[str, Any]) -> dict[str, Any]:
-    beside = {key: plain(value) for key, value in document.items() if key not in _PROTOCOL_KEYS and value is not None}
+    beside = {
+        key: detached(value) for key, value in document.items() if key not in _PROTOCOL_KEYS and value is not None
+    }
     # Vertex AI and Hugging Face clients put theirs in one object.
     return {**beside.pop("parameters"), **beside} if type(beside.get("parameters")) is dict else beside

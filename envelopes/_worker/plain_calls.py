@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Callable
 
 from envelopes._core.errors import LimitError, ResultError
-from envelopes._core.json_reader import plain
+from envelopes._core.json_reader import detached
 from envelopes._core.messages import Reply, Request
 from envelopes._core.tensor import is_torch_tensor
 from envelopes._dialects.model import Model
@@ -37,7 +37,7 @@ class PlainCalls:
     async def run(self, jobs: Sequence[Job], invoke: Invoke, may_retry: Callable[[], bool]) -> Sequence[Any]:
         rows = [job.payload for job in jobs]
         results = await invoke(
-            partial(self._handle, plain(rows) if len(rows) > 1 else rows), [job.exchange for job in jobs]
+            partial(self._handle, detached(rows) if len(rows) > 1 else rows), [job.exchange for job in jobs]
         )
         if not isinstance(results, list):
             raise WrongCount("Invalid model predict output")

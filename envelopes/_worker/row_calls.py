@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, Callable
 
-from envelopes._core.json_reader import plain
+from envelopes._core.json_reader import detached
 from envelopes._core.limits import check_row_count
 from envelopes._core.messages import Request
 from envelopes._core.results import json_tensor, snapshot
@@ -114,7 +114,7 @@ class RowCalls(DialectCalls):
     def _rows(self, job: Job, keep_untouched: bool) -> list[Any]:
         request = job.request
         if request.rows is not None:
-            return plain(list(request.rows)) if keep_untouched else list(request.rows)
+            return detached(list(request.rows)) if keep_untouched else list(request.rows)
         if self._model.takes_bare_values:
             return [value for group in job.payload for value in bare_values(group)]
         return [row for group in job.payload for row in full_rows(group, request)]

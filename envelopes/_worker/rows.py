@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from envelopes._core.datatypes import DTYPES, python_values
 from envelopes._core.errors import LimitError, quote
-from envelopes._core.json_reader import plain
+from envelopes._core.json_reader import detached
 from envelopes._core.limits import check_row_count
 from envelopes._core.messages import Request
 from envelopes._core.results import columns_if_table, is_dict_of_arrays, output_name, result_tensor, stacked_tensor
@@ -74,8 +74,10 @@ def bare_values(group: RowGroup) -> list[Any]:
 def full_rows(group: RowGroup, request: Request) -> list[dict[str, Any]]:
     """Fresh rows each time, so that a retry sees nothing that the handler did to the last ones."""
     tensor = group.tensor
-    extra_keys = plain(dict(request.row_fields[tensor.name])) if tensor.name in request.row_fields else {}
-    parameters = plain({**request.parameters, **tensor.parameters}) if request.parameters or tensor.parameters else {}
+    extra_keys = detached(dict(request.row_fields[tensor.name])) if tensor.name in request.row_fields else {}
+    parameters = (
+        detached({**request.parameters, **tensor.parameters}) if request.parameters or tensor.parameters else {}
+    )
     name, datatype, shape = tensor.name, tensor.datatype, (1,) if tensor.datatype == "BYTES" else group.row_shape
     return [
         {**extra_keys, "name": name, "shape": list(shape), "datatype": datatype, "data": data, "parameters": parameters}

@@ -11,7 +11,7 @@ import numpy as np
 
 from envelopes._core.datatypes import DTYPES
 from envelopes._core.errors import RequestError, ResultError, quote
-from envelopes._core.json_reader import plain
+from envelopes._core.json_reader import detached
 from envelopes._core.messages import Request
 from envelopes._core.results import columns_if_table, json_tensor, output_name, result_tensor
 from envelopes._core.tensor import NO_PARAMETERS, Outputs, Tensor, is_array, trusted_tensor
@@ -43,7 +43,7 @@ class TensorCalls(DialectCalls):
             inputs = {name: _usable(tensor) for name, tensor in request.inputs.items()}
         else:
             inputs = {name: _joined([job.request.inputs[name].numpy() for job in jobs]) for name in request.inputs}
-        parameters = plain(dict(request.parameters)) if request.parameters else {}
+        parameters = detached(dict(request.parameters)) if request.parameters else {}
         predict = partial(self._predict, inputs, parameters, jobs[0].exchange.is_explain)
         result = await invoke(predict, [job.exchange for job in jobs])
         values = self._by_name(result if type(result) is dict else columns_if_table(result))

@@ -10,7 +10,7 @@ from support.strategies import json_bodies, json_values
 from support.wire import CSV, JSON, Echo, data, error
 
 from envelopes._core import json_reader
-from envelopes._core.json_reader import NumberBlock, plain, read_json
+from envelopes._core.json_reader import NumberBlock, detached, read_json
 from envelopes.testing import LocalModel, message
 
 MODELS = oracle.models()
@@ -35,7 +35,7 @@ def test_csv_answers_are_the_references(text, model):
 @given(json_values, st.booleans())
 def test_documents_are_read_as_json_loads_reads_them(value, lazy):
     body = padded(json.dumps(value))
-    assert repr(plain(read_json(body, lazy))) == repr(json.loads(body))
+    assert repr(detached(read_json(body, lazy))) == repr(json.loads(body))
 
 
 @needs_simdjson
