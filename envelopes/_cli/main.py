@@ -18,7 +18,8 @@ class _OneLineMistakes(click.Group):
         except click.UsageError as error:
             # Given no context, click leaves out the usage lines.
             hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
-            raise click.UsageError(f"{error.format_message().rstrip('.')}.{hint}".replace("?.", "?")) from None
+            message = error.format_message()
+            raise click.UsageError(message + ("" if message.endswith((".", "?", "?)")) else ".") + hint) from None
 
 
 @click.group(

@@ -86,13 +86,13 @@ def _message(response: requests.Response) -> str:
 
 def _base_urls(url: str) -> tuple[str, str]:
     """The URL to call, and the same without a password, for messages."""
-    text = url.strip()
+    text = str(url).strip()
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
         is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in parts.netloc
     except ValueError:
         is_usable = False
-    if not is_usable or parts.query:
+    if not is_usable or parts.query or text.isdigit():  # a bare port would be read as a host's number
         raise ValueError(f"{text.rpartition('@')[2]!r} is not a server's address, such as http://localhost:8080")
     # People paste the address of a route. What stands before /v2 is a proxy's prefix, and is kept.
     path = f"{parts.path.rstrip('/')}/"

@@ -71,7 +71,9 @@ def test_a_prefix_is_kept_and_a_name_stays_one_segment(tail):
         assert Client(url.upper() + tail).infer("a/..?b", X, version="1#")
 
 
-@pytest.mark.parametrize("url", ["", "ftp://host", "localhost:port", "http://", "http://[", "a b", "host:1?x=1"])
+@pytest.mark.parametrize(
+    "url", ["", "ftp://host", "localhost:port", "http://", "http://[", "a b", "host:1?x=1", "8080", 8080]
+)
 def test_what_is_no_address_is_refused(url):
     with pytest.raises(ValueError, match="is not a server's address"):
         Client(url)
