@@ -14,6 +14,8 @@ import grpc
 import numpy as np
 
 INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
+_ROUNDS = 5
+_WARM_UP_ROUNDS = 4  # for Java's compiler
 _REPORT = """
 function done(summary, latency)
   local errors = summary.errors
@@ -32,10 +34,15 @@ class Measurement(NamedTuple):
         return f"{self.per_second:,.{0 if self.per_second >= 100 else 1}f} ({self.p50_ms:.1f}, {self.p99_ms:.0f})"
 
 
-def median_round(load: Callable[[int, int], Measurement], connections: int, seconds: int = 5) -> Measurement:
-    """The median of three rounds, after a warm-up of two for Java's compiler."""
-    load(connections, 2 * seconds)
-    return sorted(load(connections, seconds) for _ in range(3))[1]
+Load = Callable[[int, int], Measurement]  # takes the connections and the seconds
+
+
+def in_turns(loads: Mapping[str, Load], connections: int, seconds: int) -> dict[str, Measurement]:
+    """Each load's median round. They take turns, so that a machine whose speed drifts favours none of them."""
+    for load in loads.values():
+        load(connections, _WARM_UP_ROUNDS * seconds)
+    rounds = [{name: load(connections, seconds) for name, load in loads.items()} for _ in range(_ROUNDS)]
+    return {name: sorted(one[name] for one in rounds)[_ROUNDS // 2] for name in loads}
 
 
 def http_load(url: str, body: bytes, headers: Mapping[str, str], connections: int, seconds: int) -> Measurement:
@@ -47,6 +54,7 @@ def http_load(url: str, body: bytes, headers: Mapping[str, str], connections: in
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", "-s", "script.lua", url]
         printed = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=True).stdout
     *figures, errors = map(float, printed.splitlines()[-1].split())
+    time.sleep(1.5 * figures[2] / 1000)  # the server still works on the requests that wrk left behind
     if errors:
         raise RuntimeError(f"{errors:.0f} requests to {url} failed under load")
     return Measurement(*figures)

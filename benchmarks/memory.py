@@ -13,12 +13,12 @@ from pathlib import Path
 import requests
 from support.rig import Server, together, torchserve
 
-from benchmarks.servers import MODELS
+from benchmarks.servers import MODELS, ROOMY
+from benchmarks.tables import print_heading, print_row
 from benchmarks.workloads import Workload
 
 _MEGABYTE = 1e6
 _BATCHES = (16, 160)
-_PROPERTIES = {"max_request_size": 1 << 28, "max_response_size": 1 << 28, "job_queue_size": 1000}
 # Otherwise glibc serves a request from the memory that the last one freed, and the peak hides.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "65536"}
 
@@ -29,10 +29,8 @@ def main() -> None:
     mean, echo = {"handler": MODELS / "tensor_mean.py"}, {"handler": MODELS / "tensor_echo.py"}
     batched = {f"mean{size}": {**mean, "config": {"batchSize": size, "maxBatchDelay": 20_000}} for size in _BATCHES}
     models = {"mean": mean, "echo": echo, **batched}
-    with torchserve(
-        models, "auto", environment=_RETURN_FREED_MEMORY, decode_input_request="false", **_PROPERTIES
-    ) as server:
-        print(f"| Request | Status | Sent, MB | Peak, MB | Peak / sent | Worker's CPU, ms |\n|{' --- |' * 6}")
+    with torchserve(models, "auto", environment=_RETURN_FREED_MEMORY, decode_input_request="false", **ROOMY) as server:
+        print_heading("Request", ["Status", "Sent, MB", "Peak, MB", "Peak / sent", "Worker's CPU, ms"])
         for case in _cases():
             _measure(server, *case)
 
@@ -68,7 +66,8 @@ def _measure(server: Server, label: str, model: str, body: bytes, headers: dict[
     before, cpu_before = _megabytes(process, "VmRSS"), _cpu_ms(process)
     (status,) = {response.status_code for response in together(*[send] * callers)}
     peak, sent = _megabytes(process, "VmHWM") - before, len(body) * callers / _MEGABYTE
-    print(f"| {label} | {status} | {sent:.1f} | {peak:.1f} | {peak / sent:.1f} | {_cpu_ms(process) - cpu_before:.0f} |")
+    cpu_ms = _cpu_ms(process) - cpu_before
+    print_row(label, [status, f"{sent:.1f}", f"{peak:.1f}", f"{peak / sent:.1f}", f"{cpu_ms:.0f}"])
 
 
 def _evict_last_request(server: Server, model: str, callers: int) -> None:

@@ -16,13 +16,14 @@ BATCHED = {"batchSize": 16, "maxBatchDelay": 1}
 SERVERS = {
     "stock": "TorchServe's kservev2 envelope (kserve for instances), unbatched since it fails in a batch",
     "floor": "a handler that parses nothing: the most that any envelope could reach",
+    "unchecked": "a handler that calls simdjson and orjson itself, and checks nothing",
     "rows": "this envelope, with the same handlers as stock",
     "tensors": "this envelope, with tensor handlers",
     "gateway": "envelopes serve over HTTP, with tensor handlers",
     "gateway-grpc": "the same over gRPC, where every tensor is raw",
 }
-_ROOMY = {"max_request_size": 1 << 28, "max_response_size": 1 << 28, "job_queue_size": 1000}
-_UNDECODED = {**_ROOMY, "decode_input_request": "false"}
+ROOMY = {"max_request_size": 1 << 28, "max_response_size": 1 << 28, "job_queue_size": 1000}
+_UNDECODED = {**ROOMY, "decode_input_request": "false"}
 
 
 def _models(echo: str, mean: str, echo_config: Any = BATCHED) -> dict[str, Any]:
@@ -45,8 +46,9 @@ def started(name: str, speaks_v1: bool = False) -> Iterator[str]:
         return
     rows = ("row_handlers:echo", "row_handlers:mean")
     models, envelope, properties = {
-        "stock": (_models(*rows, None), "kserve" if speaks_v1 else "kservev2", _ROOMY),
+        "stock": (_models(*rows, None), "kserve" if speaks_v1 else "kservev2", ROOMY),
         "floor": (_models("row_handlers:nothing", "row_handlers:nothing"), None, _UNDECODED),
+        "unchecked": (_models("unchecked:echo", "unchecked:mean"), None, _UNDECODED),
         "rows": (_models(*rows), "auto", _UNDECODED),
         "tensors": (TENSOR_MODELS, "auto", _UNDECODED),
     }[name]

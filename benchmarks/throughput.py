@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Optional
 
@@ -15,8 +15,9 @@ import numpy as np
 import requests
 from tritonclient.grpc import service_pb2
 
-from benchmarks.load import INFER_METHOD, Measurement, grpc_load, http_load, median_round
+from benchmarks.load import INFER_METHOD, Load, Measurement, grpc_load, http_load, in_turns
 from benchmarks.servers import SERVERS, started
+from benchmarks.tables import LATENCY_CORNER, print_heading, print_row
 from benchmarks.workloads import WORKLOADS, Workload
 
 Results = Mapping[str, Mapping[str, Optional[Measurement]]]
@@ -25,7 +26,7 @@ Results = Mapping[str, Mapping[str, Optional[Measurement]]]
 @click.command(epilog="\b\n" + "\n".join(f"{name}: {meaning}" for name, meaning in SERVERS.items()))
 @click.argument("servers", nargs=-1)
 @click.option("--workload", "workloads", multiple=True, type=click.Choice(list(WORKLOADS)), default=list(WORKLOADS))
-@click.option("--seconds", default=5, show_default=True, help="Of each of three rounds, after a warm-up of two.")
+@click.option("--seconds", default=3, show_default=True, help="Of each of five rounds, after a warm-up of four.")
 @click.option("--chart", type=click.Path(path_type=Path), help="Draws the table into this file.")
 def main(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: int, chart: Path | None) -> None:
     """Compares SERVERS, by default stock, floor, rows and tensors. NAME=URL is one that already runs."""
@@ -34,12 +35,10 @@ def main(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: int, cha
     for server in servers:
         if server not in SERVERS and "=" not in server:
             raise click.BadParameter(f"{server} is not NAME=URL or one of {', '.join(SERVERS)}")
-    print(f"| requests/s (p50, p99 in ms) | {' | '.join(workloads)} |\n|{' --- |' * (len(workloads) + 1)}")
-    results = {}
-    for server in servers or ("stock", "floor", "rows", "tensors"):
-        name, _, url = server.partition("=")
-        results[name] = _measure_all(name, url, workloads, seconds)
-        print(f"| {name} | {' | '.join(str(results[name][one] or '–') for one in workloads)} |", flush=True)
+    results = _measure_all(servers or ("stock", "floor", "rows", "tensors"), workloads, seconds)
+    print_heading(LATENCY_CORNER, workloads)
+    for name, row in results.items():
+        print_row(name, [one or "–" for one in row.values()])
     _print_ratios(results)
     if chart:
         from benchmarks.chart import draw
@@ -47,31 +46,39 @@ def main(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: int, cha
         draw(results, chart)
 
 
-def _measure_all(name: str, url: str, workloads: tuple[str, ...], seconds: int) -> dict[str, Measurement | None]:
-    # The stock envelopes speak one protocol each.
-    v1 = [one for one in workloads if name == "stock" and WORKLOADS[one].encoding == "instances"]
-    measured = {}
-    for group in filter(None, ([one for one in workloads if one not in v1], v1)):
-        with contextlib.nullcontext(url) if url else started(name, speaks_v1=group is v1) as address:
-            measured.update({one: _measure(name, address, WORKLOADS[one], seconds) for one in group})
-    return measured
+def _measure_all(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: int) -> Results:
+    urls = dict(server.partition("=")[::2] for server in servers)
+    results: dict[str, dict[str, Measurement | None]] = {name: {} for name in urls}
+    with contextlib.ExitStack() as stack:
+
+        @cache
+        def address(name: str, speaks_v1: bool) -> str:
+            return urls[name] or stack.enter_context(started(name, speaks_v1))
+
+        for key in workloads:
+            click.echo(f"Measuring {key}", err=True)
+            workload = WORKLOADS[key]
+            is_v1 = workload.encoding == "instances"  # the stock envelopes speak one protocol each
+            loads = {name: _checked_load(name, address(name, is_v1 and name == "stock"), workload) for name in urls}
+            measured = in_turns({name: load for name, load in loads.items() if load}, workload.connections, seconds)
+            for name, row in results.items():
+                row[key] = measured.get(name)
+    return results
 
 
-def _measure(name: str, address: str, workload: Workload, seconds: int) -> Measurement | None:
+def _checked_load(name: str, address: str, workload: Workload) -> Load | None:
     """None if the server cannot serve the workload; a wrong answer stops the benchmark."""
     if name.endswith("grpc"):
         if workload.encoding == "instances" or workload == WORKLOADS["image-json"]:
             return None
-        load = partial(grpc_load, address, _checked_grpc_request(address, workload))
-    else:
-        body, headers = workload.request()
-        response = requests.post(address + workload.path, body, headers=headers, timeout=60)
-        if not response.ok:
-            return None
-        if name != "floor":
-            workload.check(response.json().get("predictions") or response.json()["outputs"][0]["data"])
-        load = partial(http_load, address + workload.path, body, headers)
-    return median_round(load, workload.connections, seconds)
+        return partial(grpc_load, address, _checked_grpc_request(address, workload))
+    body, headers = workload.request()
+    response = requests.post(address + workload.path, body, headers=headers, timeout=60)
+    if not response.ok:
+        return None
+    if name != "floor":
+        workload.check(response.json().get("predictions") or response.json()["outputs"][0]["data"])
+    return partial(http_load, address + workload.path, body, headers)
 
 
 def _checked_grpc_request(address: str, workload: Workload) -> bytes:
@@ -85,9 +92,10 @@ def _checked_grpc_request(address: str, workload: Workload) -> bytes:
 
 
 def _print_ratios(results: Results) -> None:
+    print()
     for name, ours in results.items():
         for other in results if name in ("rows", "tensors", "gateway") else ():
-            if other in ("stock", "floor") or other not in SERVERS:
+            if other in ("stock", "floor", "unchecked") or other not in SERVERS:
                 pairs = [(key, one, results[other][key]) for key, one in ours.items()]
                 ratios = [f"{key} {a.per_second / b.per_second:.2f}" for key, a, b in pairs if a and b]
                 print(f"{name} / {other}: {', '.join(ratios)}")

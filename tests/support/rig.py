@@ -96,7 +96,8 @@ def torchserve(
 ):
     """Serves `{name: archive's keywords}`, and waits for the workers of the models in `wait` (default: all).
 
-    The archives in the folder `store` are served too; name in `wait` those to wait for.
+    The archives in the folder `store` are served too; name in `wait` those to wait for. With `model_log` None, it logs
+    as TorchServe does by default.
     """
     with tempfile.TemporaryDirectory(prefix="ts") as folder:
         home = Path(folder)
@@ -118,7 +119,6 @@ def torchserve(
             **properties,
         }
         (home / "config.properties").write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
-        (home / "log4j2.xml").write_text(_LOG_CONFIG.format(model_log))
         command = [
             scripts / "torchserve",
             "--start",
@@ -127,7 +127,10 @@ def torchserve(
             "--disable-token-auth",
             "--enable-model-api",
         ]
-        command += ["--ts-config", "config.properties", "--log-config", "log4j2.xml", "--model-store", "store"]
+        command += ["--ts-config", "config.properties", "--model-store", "store"]
+        if model_log:
+            (home / "log4j2.xml").write_text(_LOG_CONFIG.format(model_log))
+            command += ["--log-config", "log4j2.xml"]
         variables = {**os.environ, **java_environment(), "TMPDIR": folder, "TEMP": folder, "OMP_NUM_THREADS": "1"}
         with (home / "log").open("wb") as log:
             process = subprocess.Popen(
