@@ -1,19 +1,14 @@
 import re
-from pathlib import Path
 
 import pytest
 import yaml
+from support.manual import ROOT, blocks
 from support.wire import Echo
 
 from envelopes._core.settings import Settings
 from envelopes.testing import LocalModel
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 # The other pages' examples need a server, and run with the tests of their subjects.

@@ -4,8 +4,9 @@ import shlex
 from pathlib import Path
 
 import pytest
-from packing.tools import blocks, succeeds
+from packing.tools import succeeds
 from support.gateway import gateway
+from support.manual import blocks
 from support.rig import together, torchserve
 
 ECHO = """
@@ -65,9 +66,9 @@ def project(tmp_path_factory):
     def follow_the_manual():
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
-            for code in blocks("packing.md", "python"):
+            for code in blocks("docs/packing.md", "python"):
                 exec(code, {"__name__": "manual"})
-        for session in blocks("packing.md", "console"):
+        for session in blocks("docs/packing.md", "console"):
             command, _, printed = session.partition("\n")
             assert succeeds(*shlex.split(command)[2:], cwd=folder) == printed
         pack("rows.py")

@@ -5,7 +5,7 @@ import pandas
 import pytest
 import requests
 import torch
-from packing.tools import blocks
+from support.manual import blocks
 from support.rig import together
 
 from envelopes import Client, ClientError
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.server
 
 
 def test_the_manuals_example(url):
-    for code in blocks("client.md", "python"):
+    for code in blocks("docs/client.md", "python"):
         exec(code.replace("http://127.0.0.1:8080", url), {})
 
 

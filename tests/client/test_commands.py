@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from packing.tools import blocks, envelopes, fails, succeeds
+from packing.tools import envelopes, fails, succeeds
+from support.manual import blocks
 from support.rig import free_ports
 
 pytestmark = pytest.mark.server
@@ -108,7 +109,7 @@ def test_a_mistake_is_one_line(fronted, arguments, expected):
 
 
 def test_inspect_shows_a_store_as_the_manual_does(project):
-    (session,) = blocks("client.md", "console")
+    (session,) = blocks("docs/client.md", "console")
     command, _, printed = session.partition("\n")
     assert succeeds(*shlex.split(command)[2:], "m", cwd=project) == printed
 

@@ -1,7 +1,6 @@
 """Runs the `envelopes` command as a user does, and loads what it packed."""
 
 import os
-import re
 import subprocess
 import zipfile
 from pathlib import Path
@@ -12,8 +11,6 @@ from support.rig import SCRIPTS
 from envelopes import packed
 from envelopes._packing.archives import read_archive
 from envelopes.testing import LocalModel
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def envelopes(*arguments, cwd=None, stdin=None, environment=None):
@@ -54,7 +51,3 @@ def loaded(path, folder):
     model_file = next((one.name for one in Path(folder).glob("model.pt*")), None)
     handle = packed.entry_point(str(Path(folder, "envelopes_handler.py")))
     return LocalModel(handle, config=read_archive(path).config, model_dir=folder, serialized_file=model_file)
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
