@@ -50,7 +50,7 @@ class Servable:
         return max(_LEAST_PATIENCE_SECONDS, self.registration.timeout_seconds)
 
     def update(self, registration: Registration) -> None:
-        # A restarted worker keeps its id. All new ids mean another archive under the same name and version.
+        # A restarted worker counts as the same one. All new workers may mean another archive under this name.
         if not self.is_workflow and self.registration.workers.isdisjoint(registration.workers):
             self.schema, self.has_loaded = self._fixed_schema, False
         elif self.is_ready and not registration.has_live_worker:

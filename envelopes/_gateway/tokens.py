@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+from envelopes._gateway.headers import Headers
+
 INFERENCE, MANAGEMENT, RENEWAL = "inference", "management", "API"
 
 
@@ -22,8 +24,19 @@ class Tokens:
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             pass  # absent or half written: the next refusal reads it again
 
-    def headers(self, kind: str) -> list[tuple[str, str]]:
+    def headers(self, kind: str) -> Headers:
         return [("Authorization", f"Bearer {self._keys[kind]}")] if kind in self._keys else []
+
+
+def with_token(token: Headers, headers: Headers) -> Headers:
+    """TorchServe checks the first Authorization header, and shows a handler the last of each spelling.
+
+    So the token goes first, and is hidden by the caller's own header, or else by an empty one.
+    """
+    if not token:
+        return headers
+    own = next((value for name, value in headers if name.lower() == "authorization"), "")
+    return [*token, *headers, ("Authorization", own)]
 
 
 def is_token_refusal(status: int, body: bytes) -> bool:

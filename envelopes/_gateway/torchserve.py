@@ -13,7 +13,7 @@ from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._gateway.connections import Answer, Connections, Parts
 from envelopes._gateway.errors import Refusal, error_text
 from envelopes._gateway.headers import Headers
-from envelopes._gateway.tokens import INFERENCE, MANAGEMENT, RENEWAL, Tokens, is_token_refusal
+from envelopes._gateway.tokens import INFERENCE, MANAGEMENT, RENEWAL, Tokens, is_token_refusal, with_token
 from envelopes._schema.schema import Schema
 
 _MANAGEMENT_SECONDS = 10
@@ -34,7 +34,7 @@ class Registration(NamedTuple):
     name: str
     version: str
     batch_size: int = 1
-    workers: frozenset[str] = frozenset()
+    workers: frozenset[tuple[str, str]] = frozenset()  # ids with start times, as a new TorchServe repeats the ids
     has_live_worker: bool = False
     timeout_seconds: float = 0  # the longest that restarting a worker, and then one call, may take
     answers_describe: bool = True  # not under sequence or continuous batching
@@ -144,10 +144,9 @@ class TorchServe:
     async def _request(
         self, kind: str, method: str, target: str, headers: Headers, body: Parts, patience: float
     ) -> Answer:
-        # TorchServe checks the first Authorization header and shows a handler the last, so the caller's gets through.
         for _ in range(3):  # with the token in hand, then the file's, then a renewed one
             token = self._tokens.headers(kind)
-            answer = await self._ports[kind].request(method, target, token + headers, body, patience)
+            answer = await self._ports[kind].request(method, target, with_token(token, headers), body, patience)
             if not is_token_refusal(answer.status, answer.body):
                 return answer
             await self._replace_token(kind, token)
@@ -169,7 +168,7 @@ def _registration(name: str, described: dict[str, Any]) -> Registration:
         name,
         described["modelVersion"],
         described.get("batchSize", 1),
-        frozenset(worker["id"] for worker in workers),
+        frozenset((worker["id"], worker["startTime"]) for worker in workers),
         any(worker["status"] == "READY" for worker in workers),
         described.get("responseTimeout", 0) + described.get("startupTimeout", 0),
         not (described.get("stateful") or described.get("continuousBatching")),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -9,11 +10,12 @@ from pathlib import Path
 import pytest
 import requests
 from support.gateway import gateway
-from support.rig import SCRIPTS, archive, free_ports, java_environment, stop, wait_for
+from support.rig import HANDLERS, SCRIPTS, archive, free_ports, java_environment, stop, wait_for
 
 pytestmark = pytest.mark.server
 
 FEATURES = {"inputs": [{"name": "features", "shape": [1, 3], "datatype": "FP32", "data": [1, 2, 3]}]}
+DECLARED = [{"name": "other", "datatype": "INT32", "shape": [1]}]
 
 
 class Guarded:
@@ -21,14 +23,21 @@ class Guarded:
 
     def __init__(self, home):
         inference, management, metrics, *grpc = free_ports(5)
+        self.home = home
         self.urls = f"http://127.0.0.1:{inference}", f"http://127.0.0.1:{management}"
         self.key_file = home / "key_file.json"
         (home / "config.properties").write_text(
             f"inference_address={self.urls[0]}\nmanagement_address={self.urls[1]}\n"
             f"metrics_address=http://127.0.0.1:{metrics}\ngrpc_inference_port={grpc[0]}\n"
             f"grpc_management_port={grpc[1]}\ndisable_system_metrics=true\ntoken_expiration_min=0.05\n"
+            "default_workers_per_model=1\n"
         )
-        command = [SCRIPTS / "torchserve", "--start", "--foreground", "--ncs", "--enable-model-api"]
+        self.start()
+
+    def start(self, *flags):
+        home = self.home
+        (home / ".model_server.pid").unlink(missing_ok=True)
+        command = [SCRIPTS / "torchserve", "--start", "--foreground", "--ncs", "--enable-model-api", *flags]
         self.process = subprocess.Popen(
             [*command, "--model-store", "store", "--ts-config", "config.properties"],
             cwd=home,
@@ -36,6 +45,9 @@ class Guarded:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
+
+    def wait(self):
+        wait_for(lambda: requests.get(f"{self.urls[1]}/models", timeout=5).status_code == 400, 120)
 
     def token(self, kind):
         return json.loads(self.key_file.read_text() or "{}")[kind]["key"]
@@ -56,9 +68,11 @@ def guarded(own_handlers):
         store = Path(folder, "store")
         archive(store, "m", own_handlers / "sampled.py", version="1", file_name="sampled.mar")
         archive(store, "m", own_handlers / "rows:shouts", version="1", file_name="shouts.mar")
+        declared = {"envelope": {"inputs": DECLARED}}
+        archive(store, "m", HANDLERS / "probe_tensors.py", declared, "1", file_name="declared.mar")
         server = Guarded(Path(folder))
         try:
-            wait_for(lambda: requests.get(f"{server.urls[1]}/models", timeout=5).status_code == 400, 120)
+            server.wait()
             yield server
         finally:
             stop(server.process)
@@ -92,6 +106,16 @@ def test_it_follows_models_renews_tokens_and_ends_with_torchserve(guarded):
             return guarded.token("inference") != first_token
 
         wait_for(infers_with_a_new_token)
+
+        # A restart that falls between two looks. The new worker has the old one's id.
+        running.process.send_signal(signal.SIGSTOP)
+        stop(guarded.process)
+        guarded.start("--models", "declared.mar")
+        guarded.wait()
+        running.process.send_signal(signal.SIGCONT)
+        running.wait_for("/v2/health/ready")
+        wait_for(lambda: get("/v2/models/m").json()["inputs"] == DECLARED, 30)
+
         guarded.manage("DELETE", "/models/m/1")
         wait_for(lambda: get("/v2/models/m").status_code == 404)
         guarded.manage("POST", "/models?url=shouts.mar&initial_workers=1")

@@ -1,5 +1,6 @@
 """Driven by tritonclient's own stubs, which also shows that they load beside ours."""
 
+import json
 import queue
 
 import grpc
@@ -106,6 +107,11 @@ def test_parameters_reach_the_handler(client):
     assert all(text in result.as_numpy("x").item() for text in (b'"a":1', b'"b":"two"', b'"c":true'))
 
 
+def test_a_handler_sees_the_callers_authorization_and_not_torchserves_token(client):
+    result = client.infer("rows", [tensor("x", np.ones(1, "int32"), "INT32")], headers={"authorization": "mine"})
+    assert set(json.loads(result.as_numpy("x").item())["authorizations"]) == {"mine"}
+
+
 def test_metadata_travels_as_headers_both_ways(stub):
     request = typed("BYTES", "bytes_contents", [b"traceparent"], "rows", "header")
     metadata = [("traceparent", "00-ab"), ("x-request-id", "mine"), ("blob-bin", b"\xff"), ("describe", "True")]
@@ -164,6 +170,34 @@ def test_a_stream_gets_each_chunk_at_once_and_outlives_an_error(client, hold):
     assert (last.get_response().id, last.as_numpy("stream").tolist()) == ("mine", [b"released"])
     assert last.get_response().parameters["triton_final_response"].bool_param
     client.stop_stream()
+
+
+def streamed(stub, name, value):
+    """Each response's error or first element, and whether it is marked as the last."""
+    return [
+        (
+            one.error_message or one.infer_response.outputs[0].contents.bytes_contents[0],
+            one.infer_response.parameters["triton_final_response"].bool_param,
+        )
+        for one in stub.ModelStreamInfer(iter([typed("BYTES", "bytes_contents", [value], "rows", name)]), timeout=30)
+    ]
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        b'{"error": "only a warning"}',
+        b'{"id":"a","model_name":"m","outputs":[{"name":"x","shape":[1],"datatype":"BYTES","data":["a"]}]}',
+        b'{"id":"a","choices":[]}',
+    ],
+)
+def test_a_chunk_that_looks_like_the_last_does_not_end_a_stream(stub, chunk):
+    assert streamed(stub, "echoes", chunk) == [(chunk, False), (b"done", True)]
+
+
+def test_a_failure_after_a_chunk_is_the_streams_last_word(stub):
+    first, (error, is_last) = streamed(stub, "breaks", b"x")
+    assert (first, error.split()[0], is_last) == ((b"first ", False), "RuntimeError", True)
 
 
 def test_a_unary_call_to_a_streaming_handler_says_what_to_use(stub, hold):

@@ -164,6 +164,11 @@ def test_a_plain_request_reaches_a_row_handler_as_it_is(served):
     assert post(served, "/explanations/rows", data=b"x").json()["headers"]["explain"] == "True"
 
 
+@pytest.mark.parametrize(("sent", "seen"), [({}, [""]), ({"Authorization": "mine"}, ["mine"])])
+def test_a_handler_never_sees_torchserves_token(served, sent, seen):
+    assert post(served, "/predictions/rows", data=b"x", headers=sent).json()["authorizations"] == seen
+
+
 def test_torchserves_route_keeps_its_error_shape(served):
     body = post(served, "/predictions/absent").json()
     assert (body["code"], body["type"]) == (404, "ModelNotFoundException")

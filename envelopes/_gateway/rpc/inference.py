@@ -57,18 +57,26 @@ async def each_response(servable: Servable, answer: Answer) -> AsyncIterator[tup
     if answer.chunks is None:
         yield await only_response(servable, answer), True
         return
+    # The envelope's own reply comes as the last chunk. A handler's may look like it, until another follows.
+    held, final = b"", None
     try:
         async for chunk in answer.chunks:
-            final = _final_response(chunk)
-            yield final or _as_bytes(servable, "chunk", chunk), final is not None
+            if final is not None:
+                yield _as_bytes(servable, "chunk", held), False
+            held, final = chunk, _as_final(chunk)
+            if final is None:
+                yield _as_bytes(servable, "chunk", chunk), False
     finally:
         await answer.chunks.aclose()
+    if isinstance(final, Refusal):
+        raise final
+    yield final or InferenceResponse(None, servable.name, servable.version, Outputs({})), True
 
 
-def _final_response(chunk: bytes) -> InferenceResponse | None:
-    """The headers left with the first chunk, so the last is known by its looks, and its JSON's length is measured."""
+def _as_final(chunk: bytes) -> InferenceResponse | Refusal | None:
+    """The headers left with the first chunk, so an error is known by its looks, and the JSON's length is measured."""
     if chunk.startswith(b'{"error": "'):
-        raise Refusal(500, error_text(500, chunk))
+        return Refusal(500, error_text(500, chunk))
     if not chunk.startswith(_V2_START):
         return None
     try:

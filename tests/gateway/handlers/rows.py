@@ -26,13 +26,21 @@ def _obey(row, index, context):
         return context.get_request_header(index, value) or "absent"
     if name == "stream":
         send_intermediate_predict_response(["first "], context.request_ids, "ok", 200, context)
+    if name == "echoes":
+        send_intermediate_predict_response([value], context.request_ids, "ok", 200, context)
+        return "done"
+    if name == "breaks":
+        send_intermediate_predict_response(["first "], context.request_ids, "ok", 200, context)
+        raise RuntimeError
     if name in ("hold", "stream"):
         _hold(Path(value))
         return "released"
-    headers = {key.lower(): text for key, text in context.get_all_request_header(index).items() if type(text) is str}
+    sent = context.get_all_request_header(index)
+    headers = {key.lower(): text for key, text in sent.items() if type(text) is str}
     return {
         "row": {key: bytes(item).decode() if isinstance(item, bytearray) else item for key, item in row.items()},
         "headers": headers,
+        "authorizations": [text for key, text in sent.items() if key.lower() == "authorization"],
     }
 
 
