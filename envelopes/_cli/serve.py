@@ -20,8 +20,8 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 2
 def _read_size(context: Any, parameter: Any, text: str | None) -> int | None:
     if text is None:
         return None
-    match = re.fullmatch(r"([0-9]{1,12}) ?([kmg]i?|)b?", text.strip().lower())
-    size = int(match[1]) * _UNITS[match[2]] if match else 0
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) ?([kmg]i?|)b?", text.strip().lower())
+    size = round(float(match[1]) * _UNITS[match[2]]) if match else 0
     if not 0 < size < 2**31:
         raise click.ClickException(f"--max-bytes takes a size under 2GiB, such as 500000 or 64MiB, not {text!r}")
     return size

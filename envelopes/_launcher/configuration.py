@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import socket
 from collections.abc import Mapping
@@ -17,8 +18,12 @@ from envelopes._launcher.errors import LaunchError
 
 MOST_BYTES = 2**31 - 1  # TorchServe and gRPC both count in 32 bits
 
-_STOCK_ENVELOPES = {"kserve": "tfserving", "kservev2": "oip"}
+_STOCK_ENVELOPES = {"kserve": "tfserving", "json": "tfserving", "kservev2": "oip"}
 _PATH_KEYS = ("metrics_config", "plugins_path")
+_SIZE_KEYS = ("max_request_size", "max_response_size")
+_VARIABLE = re.compile(r"\$\$([^$]{2,})\$\$")
+# A schema or an error must pass however small the limit is, since TorchServe kills a worker whose reply is too large.
+_LEAST_FRONTEND_REPLY_BYTES = 1 << 20
 _DEFAULTS = {
     "service_envelope": "auto",
     "decode_input_request": "false",
@@ -28,28 +33,21 @@ _DEFAULTS = {
 }
 
 
-def read_properties(file: Path | None) -> dict[str, str]:
-    """The user's settings, with the `TS_*` variables that TorchServe would lay over them."""
-    try:
-        properties: dict[str, str] = javaproperties.loads(file.read_bytes()) if file else {}
-    except (OSError, ValueError) as error:
-        raise LaunchError(f"cannot read {file} as TorchServe's configuration: {error}") from None
-    takes_variables = properties.get("enable_envvars_config", "").strip().lower() == "true"
-    for key in ("service_envelope", "max_request_size", "max_response_size"):
+def read_properties(*files: Path | None) -> dict[str, str]:
+    """The user's settings, a later file's over an earlier's, with the `TS_*` variables that TorchServe lays on top."""
+    properties = {key: value for file in files if file for key, value in _read_file(file).items()}
+    takes_variables = properties.get("enable_envvars_config", "").lower() == "true"
+    for key in ("service_envelope", "metrics_mode", *_SIZE_KEYS):
         # KServe sets the first of these whatever the file says.
         if (takes_variables or key == "service_envelope") and os.environ.get(f"TS_{key.upper()}"):
             properties[key] = os.environ[f"TS_{key.upper()}"]
-    paths = {key: os.path.abspath(properties[key]) for key in _PATH_KEYS if key in properties}
-    return {key: value.strip() for key, value in {**properties, **paths}.items()}
+    return {**properties, **{key: os.path.abspath(properties[key]) for key in _PATH_KEYS if properties.get(key)}}
 
 
 def size_limit(flag: int | None, properties: Mapping[str, str]) -> int:
     """The flag, else the envelope's variables, else TorchServe's own settings, else the envelope's default."""
-    try:
-        settings = Settings.read(None, os.environ)  # a wrong variable would otherwise fail each model in turn
-    except ConfigError as error:
-        raise LaunchError(str(error)) from None
-    sizes = [properties[key] for key in ("max_request_size", "max_response_size") if key in properties]
+    settings = _envelope_settings()
+    sizes = [properties[key] for key in _SIZE_KEYS if key in properties]
     if flag or os.environ.get("ENVELOPES_MAX_REQUEST_BYTES") or not sizes:
         return min(flag or settings.max_request_bytes, MOST_BYTES)
     if not all(size.isascii() and size.isdigit() and int(size) for size in sizes):
@@ -77,7 +75,7 @@ def private_properties(store: Path, max_bytes: int, own: Mapping[str, str]) -> d
         "workflow_store": str(store),
         "load_models": "all",
         "max_request_size": str(max_bytes),
-        "max_response_size": str(max_bytes),
+        "max_response_size": str(max(max_bytes, _LEAST_FRONTEND_REPLY_BYTES)),
         "service_envelope": _STOCK_ENVELOPES.get(envelope, envelope),
     }
 
@@ -91,14 +89,35 @@ def default_properties() -> dict[str, str]:
 def environment(private: Mapping[str, str], max_bytes: int) -> dict[str, str]:
     overruled = {"TS_CONFIG_FILE", *(f"TS_{key.upper()}" for key in private)}
     return {
-        "ENVELOPES_MAX_RESPONSE_BYTES": str(max_bytes),
         # The most that glibc would choose itself. Below them, it maps and clears fresh pages for every large body.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
         **{name: value for name, value in os.environ.items() if name not in overruled},
         "ENVELOPES_MAX_REQUEST_BYTES": str(max_bytes),
+        "ENVELOPES_MAX_RESPONSE_BYTES": str(min(_envelope_settings().max_response_bytes or max_bytes, max_bytes)),
         "PYTHONUNBUFFERED": "1",
     }
+
+
+def _read_file(file: Path) -> dict[str, str]:
+    """As in TorchServe, `$$NAME$$` stands for that variable."""
+    try:
+        properties: dict[str, str] = javaproperties.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise LaunchError(f"cannot read {file} as TorchServe's configuration: {error}") from None
+    for key, value in properties.items():
+        try:
+            properties[key] = _VARIABLE.sub(lambda match: os.environ[match[1]], value).strip()
+        except KeyError as error:
+            raise LaunchError(f"{key} in {file} needs the environment variable {error}; set it") from None
+    return properties
+
+
+def _envelope_settings() -> Settings:
+    try:
+        return Settings.read(None, os.environ)
+    except ConfigError as error:  # it would otherwise fail each model in turn
+        raise LaunchError(str(error)) from None
 
 
 def _free_ports(count: int) -> list[int]:

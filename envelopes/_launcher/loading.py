@@ -37,7 +37,7 @@ class Loading:
             say("The store holds no archives (.mar), so the server will not be ready; make one with envelopes pack.")
         await asyncio.gather(self._arrange(), self._report_progress())
         if self._files and all(servable.load_failed for servable in self._files):
-            raise LaunchError("no model could be loaded; mend the error above and pack the model again")
+            raise LaunchError("no model could be loaded; mend the error above, and start again")
 
     def on_worker_end(self, model: str, error: str) -> None:
         """TorchServe starts a failed worker again and again, so an error is shown only when it changes."""
@@ -56,12 +56,14 @@ class Loading:
         await self._wait_for_ports()
         models = [servable for servable in self._files if not servable.is_workflow]
         for name in {servable.name for servable in models}:
-            registered = {one.version for one in await self._torchserve.registrations(name)}
+            workers = {one.version: one.workers for one in await self._torchserve.registrations(name)}
             for servable in [servable for servable in models if servable.name == name][::-1]:
-                if servable.version in registered:
-                    await self._torchserve.set_default(name, servable.version)  # the last to be set is the first
-                else:
+                if servable.version not in workers:
                     self._fail(servable, "TorchServe did not accept the archive; its reason is above.")
+                    continue
+                await self._torchserve.set_default(name, servable.version)  # the last to be set is the first
+                if not workers[servable.version]:
+                    self._fail(servable, "model_snapshot gives it no worker; raise its minWorkers.")
         self.catalogue.follow()
         for servable, file in self._files.items():
             if servable.is_workflow:

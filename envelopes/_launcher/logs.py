@@ -13,7 +13,8 @@ from envelopes._launcher.tracebacks import real_error
 _LOG4J = """<Configuration status="fatal">
   <Appenders>
     <Console name="console">
-      <PatternLayout charset="UTF-8" pattern="&#x7f;%c{{1}}&#x7f;%t&#x7f;%m{exception}%n"/>
+      <PatternLayout charset="UTF-8" alwaysWriteExceptions="false"
+                     pattern="&#x7f;%c{{1}}&#x7f;%t&#x7f;%m%notEmpty{{: {exception}}}%n"/>
     </Console>
   </Appenders>
   <Loggers>
@@ -41,19 +42,20 @@ _WORKER_CHATTER = re.compile(
     r"|proceeding without onnxruntime$|Torch TensorRT not enabled$|handle_connection_async$"
     r"|Torch worker started\.$|\s*$"
 )
-# Either no news, or the frontend's side of a fault that is reported in better words.
+# No news, the frontend's side of a fault that is reported in better words, or a Java stack frame.
 _FRONTEND_CHATTER = re.compile(
     r"Model server started\.$|WARNING: sun\.reflect|Your torchserve instance can access any URL|Auto recovery failed"
     r"|Load model failed: |Number or consecutive unsuccessful|nvidia-smi not available|Invalid model config in mar"
     r"|.*InvalidKeyException|.*NativeIoException|.*ClosedChannelException|\s*$"
+    r"|\tat |\t\.\.\. \d+ more$"
 )
 _MOST_LINES_KEPT = 2000
 
 
 def log_configuration(verbose: bool) -> str:
     if verbose:
-        return _LOG4J.format(level="info", each_batch="", exception="")
-    return _LOG4J.format(level="warn", each_batch=_EACH_BATCH, exception="%notEmpty{: %ex{1}}")
+        return _LOG4J.format(level="info", each_batch="", exception="%ex")
+    return _LOG4J.format(level="warn", each_batch=_EACH_BATCH, exception="%ex{1}")
 
 
 class LogReader:

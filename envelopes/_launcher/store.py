@@ -20,6 +20,7 @@ from envelopes._schema.schema import Schema
 _SUFFIXES = (".mar", ".tar.gz")
 _KSERVE_STORE = "model-store"
 _KSERVE_CONFIG = "config/config.properties"
+_SNAPSHOT_KEYS = ("defaultVersion", "marName", "minWorkers", "maxWorkers", "batchSize", "maxBatchDelay")
 
 
 class Entry(NamedTuple):
@@ -28,6 +29,7 @@ class Entry(NamedTuple):
     version: str
     is_workflow: bool = False
     fixed_schema: Schema | None = None
+    is_named_default: bool = False  # by a snapshot
 
 
 def kserve_layout(folder: Path) -> tuple[Path, Path | None]:
@@ -48,7 +50,7 @@ def read_store(store: Path, properties: Mapping[str, str]) -> list[Entry]:
         models = _snapshot_entries(store, properties["model_snapshot"])
     else:
         models = [_model(path) for path in files if path.name.endswith(_SUFFIXES) or os.path.isfile(path / MANIFEST)]
-        models.sort(key=lambda entry: version_order(entry.version), reverse=True)
+    models.sort(key=lambda entry: (entry.is_named_default, version_order(entry.version)), reverse=True)
     entries = [*models, *(_workflow(path) for path in files if path.suffix == ".war")]
     for position, entry in enumerate(entries):
         for earlier in entries[:position]:
@@ -96,14 +98,17 @@ def _workflow(path: Path) -> Entry:
 def _snapshot_entries(store: Path, snapshot: str) -> list[Entry]:
     """A snapshot names the models and the defaults. The version that TorchServe serves is the archive's own."""
     try:
-        listed = [
-            (not settings.get("defaultVersion"), name, store / settings["marName"])
-            for name, versions in json.loads(snapshot)["models"].items()
-            for settings in versions.values()
-        ]
+        models = json.loads(snapshot)["models"]
+        listed = [(name, dict(settings)) for name, versions in models.items() for settings in versions.values()]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise LaunchError(f"model_snapshot in TorchServe's configuration is damaged ({error!r}); mend it") from None
-    for _, name, path in listed:
-        if not path.exists():
-            raise LaunchError(f"model_snapshot loads {quote(name)} from {path}, which is missing; add it to the store")
-    return [_model(path)._replace(name=name) for _, name, path in sorted(listed)]
+    return [_snapshot_entry(store, name, settings) for name, settings in listed]
+
+
+def _snapshot_entry(store: Path, name: str, settings: Mapping[str, object]) -> Entry:
+    if lacking := [key for key in _SNAPSHOT_KEYS if settings.get(key) is None]:
+        raise LaunchError(f"model_snapshot lacks {', '.join(lacking)} for {quote(name)}; TorchServe needs each")
+    path = store / str(settings["marName"])
+    if not path.exists():
+        raise LaunchError(f"model_snapshot loads {quote(name)} from {path}, which is missing; add it to the store")
+    return _model(path)._replace(name=name, is_named_default=str(settings["defaultVersion"]).lower() == "true")

@@ -56,7 +56,7 @@ class _Supervisor:
     async def serve_store(self, folder: Path, config_file: Path | None) -> None:
         self._catch_signals()
         store, kserve_config = kserve_layout(folder)
-        own = read_properties(config_file or kserve_config)
+        own = read_properties(kserve_config, config_file)
         entries, max_bytes = read_store(store, own), size_limit(self._options.max_bytes, own)
         async with contextlib.AsyncExitStack() as stack:
             # The gateway comes first, so that TorchServe cannot pick one of its ports.

@@ -1,5 +1,6 @@
 """`envelopes serve` as a process: starting, failing to start, and stopping."""
 
+import json
 import os
 import signal
 import socket
@@ -177,3 +178,23 @@ def test_two_run_at_once_and_neither_leaves_anything_when_it_or_torchserve_is_ki
         assert second.process.wait(30) == 1
         assert "TorchServe was killed by signal 9" in second.output()
         wait_for(lambda: not survivors(family) and not any(home.exists() for home in homes), 30)
+
+
+def test_a_small_size_limit_costs_no_worker(tmp_path, own_handlers):
+    """The schema is larger than the limit, and so is the limit that the variable names."""
+    inputs = [{"name": f"input-{number}", "datatype": "FP32", "shape": [-1]} for number in range(50)]
+    archive(tmp_path, "wide", own_handlers / "rows:obeys", {"envelope": {"inputs": inputs}})
+    archive(tmp_path, "rows", own_handlers / "rows:obeys")
+    with gateway(tmp_path, "--max-bytes", "1.5kB", environment={"ENVELOPES_MAX_RESPONSE_BYTES": "9000"}) as running:
+        assert get(running, "/v2/models/wide").json()["inputs"] == inputs
+        refused = infer(running, {"inputs": [{"name": "large", "shape": [1], "datatype": "INT32", "data": [2000]}]})
+        assert (refused.status_code, "1,500" in refused.json()["error"]) == (413, True)
+        assert "A worker has" not in running.output()
+
+
+def test_a_model_that_is_given_no_worker_is_not_waited_for(tmp_path, rows_store):
+    settings = {"defaultVersion": True, "marName": "rows.mar", "batchSize": 1, "maxBatchDelay": 1}
+    models = {"rows": {"1.0": {**settings, "minWorkers": 0, "maxWorkers": 1}}}
+    (tmp_path / "ts.properties").write_text(f"model_snapshot={json.dumps({'modelCount': 1, 'models': models})}")
+    with gateway(rows_store, "--ts-config", tmp_path / "ts.properties", wait=None) as running:
+        assert (running.process.wait(60), "minWorkers" in running.output()) == (1, True)

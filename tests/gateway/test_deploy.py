@@ -49,13 +49,15 @@ def test_the_entry_command_serves_a_folder_made_for_kserve(tmp_path, own_handler
     (tmp_path / "config/config.properties").write_text(
         f"inference_address=http://127.0.0.1:{port}\nmanagement_address=http://127.0.0.1:{port}\n"
         "enable_envvars_config=true\ninstall_py_dep_per_model=true\nmetrics_mode=prometheus\nNUM_WORKERS=1\n"
-        "max_request_size=50000\nmodel_store=/mnt/models/model-store\n"
+        "max_request_size=90000\nmodel_store=/mnt/models/model-store\n"
         f"model_snapshot={json.dumps({'name': 'startup.cfg', 'modelCount': 1, 'models': {'renamed': versions}})}\n"
     )
     init, separator, program, *verb = instruction("ENTRYPOINT")
     assert (init, separator) == ("tini", "--")
     # The later --host and ports that `gateway` adds win, so nothing listens beyond loopback.
     arguments = [argument.replace("/mnt/models", str(tmp_path)) for argument in CONTAINER["args"]]
+    (tmp_path / "more.properties").write_text("max_request_size=50000\n")
+    arguments += ["--ts-config", tmp_path / "more.properties"]
     variables = {"TS_SERVICE_ENVELOPE": "kservev2", "TS_INFERENCE_ADDRESS": f"http://127.0.0.1:{port}"}
     with gateway(None, *arguments, command=[SCRIPTS / program, *verb], environment=variables) as running:
 

@@ -52,6 +52,9 @@ def test_a_dead_worker_is_a_500_and_readiness_fails_until_the_next_is_up(served)
 def test_a_handler_past_its_timeout(served, hold):
     response = infer(served, hold.request())
     assert (response.status_code, "responseTimeout" in response.json()["error"]) == (500, True)
+    wait_for(lambda: "did not respond in given time" in served.output())
+    wait_for(lambda: "A worker has ended" in served.output().partition("did not respond")[2])
+    assert (served.output().count("did not respond"), "WorkerThread.java" in served.output()) == (1, False)
 
 
 def test_a_full_queue_stays_503(served, hold):

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.rig import SCRIPTS
+from support.rig import SCRIPTS, archive
 
 from envelopes import Schema
 from envelopes._gateway.versions import version_order
@@ -17,6 +17,8 @@ from envelopes._launcher.example import example_call
 from envelopes._launcher.java import find_java
 from envelopes._launcher.logs import LogReader
 from envelopes._launcher.store import kserve_layout, read_store
+
+SNAPSHOT_SETTINGS = {"defaultVersion": False, "minWorkers": 1, "maxWorkers": 1, "batchSize": 1, "maxBatchDelay": 1}
 
 
 def fake_java(folder, version):
@@ -58,8 +60,25 @@ def test_where_the_size_limit_comes_from(monkeypatch):
     assert (configuration.size_limit(None, properties), configuration.size_limit(40, properties)) == (30, 40)
 
 
-@pytest.mark.parametrize(("forced", "ours"), [("kserve", "tfserving"), ("kservev2", "oip"), ("", "auto")])
-def test_kserves_envelope_selects_our_dialect(tmp_path, monkeypatch, forced, ours):
+def test_a_later_file_overrides_an_earlier_and_variables_override_both(tmp_path, monkeypatch):
+    (tmp_path / "a").write_text("enable_envvars_config=true\njob_queue_size=1\nmetrics_mode=log\n")
+    (tmp_path / "b").write_text("job_queue_size = 2 \nmax_request_size=$$THOUSANDS$$000\n")
+    monkeypatch.setenv("TS_METRICS_MODE", "prometheus")
+    with pytest.raises(LaunchError, match=r"max_request_size.*THOUSANDS"):
+        configuration.read_properties(tmp_path / "a", tmp_path / "b")
+    monkeypatch.setenv("THOUSANDS", "3")
+    assert configuration.read_properties(tmp_path / "a", None, tmp_path / "b") == {
+        "enable_envvars_config": "true",
+        "job_queue_size": "2",
+        "max_request_size": "3000",
+        "metrics_mode": "prometheus",
+    }
+
+
+@pytest.mark.parametrize(
+    ("forced", "ours"), [("kserve", "tfserving"), ("json", "tfserving"), ("kservev2", "oip"), ("", "auto")]
+)
+def test_a_stock_envelope_selects_our_dialect(tmp_path, monkeypatch, forced, ours):
     monkeypatch.setenv("TS_SERVICE_ENVELOPE", forced)
     private = configuration.private_properties(tmp_path, 1, configuration.read_properties(None))
     assert private["service_envelope"] == ours
@@ -84,12 +103,29 @@ def test_kserves_folder_is_known_from_its_root_or_its_store(tmp_path):
     assert kserve_layout(tmp_path) == kserve_layout(tmp_path / "model-store") == expected
 
 
+def snapshot_of(*versions, **settings):
+    listed = {version: {"marName": f"{version}.mar", **settings} for version in versions}
+    return json.dumps({"models": {"m": listed}})
+
+
 @pytest.mark.parametrize(
-    ("snapshot", "words"), [("{", "is damaged"), ('{"models": {"m": {"1": {"marName": "m.mar"}}}}', "is missing")]
+    ("snapshot", "words"),
+    [
+        ("{", "is damaged"),
+        (snapshot_of("1", **SNAPSHOT_SETTINGS), r"1\.mar, which is missing"),
+        (snapshot_of("1", defaultVersion=True, minWorkers=1), "lacks maxWorkers, batchSize, maxBatchDelay for 'm'"),
+    ],
 )
 def test_a_faulty_snapshot(tmp_path, snapshot, words):
     with pytest.raises(LaunchError, match=words):
         read_store(tmp_path, {"model_snapshot": snapshot})
+
+
+def test_a_snapshot_that_names_no_default_has_the_highest(tmp_path, own_handlers):
+    for version in ("1", "2"):
+        archive(tmp_path, "m", own_handlers / "sampled.py", version=version, file_name=f"{version}.mar")
+    entries = read_store(tmp_path, {"model_snapshot": snapshot_of("1", "2", **SNAPSHOT_SETTINGS)})
+    assert [entry.version for entry in entries] == ["2", "1"]
 
 
 def test_the_example_keeps_a_samples_text_as_text():
@@ -108,3 +144,10 @@ def test_the_log_shows_a_handlers_lines_and_not_torchserves(capsys):
     for message in ("Torch worker started.", "[PID]12", "mine \x1b[2J"):
         reader.take(f"\x7fMODEL_LOG\x7fW-9000-m_1.0-stdout\x7f{message}")
     assert capsys.readouterr().err == "[m_1.0] mine \\x1b[2J\n"
+
+
+def test_the_log_shows_a_java_error_without_its_frames(capsys):
+    reader = LogReader(lambda model, error: None, verbose=False)
+    for line in ("a.Outer: x", "\tat a.B.c(B.java:1) ~[b.jar:?]", "Caused by: a.Inner: y", "\t... 7 more"):
+        reader.take(line)
+    assert capsys.readouterr().err == "[TorchServe] a.Outer: x\n[TorchServe] Caused by: a.Inner: y\n"
