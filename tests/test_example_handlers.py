@@ -21,6 +21,7 @@ def language(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def spiral(tmp_path_factory):
+    pytest.importorskip("torch", "2.2", "the example is exported with a dynamic axis")
     return loaded(SpiralHandler, training.save_spiral_model, tmp_path_factory.mktemp("spiral") / "model.pt2")
 
 
