@@ -4,6 +4,7 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
+import psutil
 import pytest
 import requests
 from support.rig import wait_for
@@ -47,6 +48,15 @@ def test_a_dead_worker_is_a_500_and_readiness_fails_until_the_next_is_up(served)
     assert (response.status_code, "worker died" in response.json()["error"]) == (500, True)
     wait_for(lambda: requests.get(f"{served.url}/v2/health/ready", timeout=30).status_code == 503)
     assert infer(served, command("x"), "tokens").ok
+
+
+def test_a_killed_worker(served, hold):
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(infer, served, hold.request())
+        hold.wait()
+        psutil.Process(int((hold.folder / "pid").read_text())).kill()
+    assert held.result().status_code in (500, 507)  # 507 if TorchServe has the exit status by then
+    assert "worker died" in held.result().json()["error"]
 
 
 def test_a_handler_past_its_timeout(served, hold):

@@ -1,5 +1,6 @@
 """Driven by tritonclient's own stubs, which also shows that they load beside ours."""
 
+import asyncio
 import json
 import queue
 
@@ -10,7 +11,11 @@ import tritonclient.grpc as triton
 from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import triton_to_np_dtype
 
+from envelopes._gateway.catalogue import Servable
+from envelopes._gateway.connections import Answer
+from envelopes._gateway.rpc.inference import each_response, only_response
 from envelopes._gateway.rpc.v2_protos import messages
+from envelopes._gateway.torchserve import Registration
 
 pytestmark = pytest.mark.server
 
@@ -157,6 +162,13 @@ def test_a_workflow_takes_and_gives_one_bytes_element(client):
     assert result.as_numpy("output-0").tolist() == [b"HI!"]
 
 
+def test_a_workflows_v2_answer_bears_the_workflows_name():
+    workflow = Servable(Registration("flow", "1"), is_workflow=True)
+    answer = Answer(200, {}, b'{"model_name": "flow__last", "model_version": "1.0", "outputs": []}')
+    response = asyncio.run(only_response(workflow, answer))
+    assert (response.model_name, response.model_version) == ("flow", "1")
+
+
 def test_a_stream_gets_each_chunk_at_once_and_outlives_an_error(client, hold):
     received = queue.Queue()
     client.start_stream(lambda result, error: received.put(result or error))
@@ -198,6 +210,17 @@ def test_a_chunk_that_looks_like_the_last_does_not_end_a_stream(stub, chunk):
 def test_a_failure_after_a_chunk_is_the_streams_last_word(stub):
     first, (error, is_last) = streamed(stub, "breaks", b"x")
     assert (first, error.split()[0], is_last) == ((b"first ", False), "RuntimeError", True)
+
+
+def test_a_stream_with_no_envelope_behind_it_still_has_a_last_response():
+    async def chunks():
+        yield b"plain"
+
+    async def read():
+        responses = each_response(Servable(Registration("bare", "1")), Answer(200, {}, b"", chunks()))
+        return [(list(response.outputs), is_last) async for response, is_last in responses]
+
+    assert asyncio.run(read()) == [(["chunk"], False), ([], True)]
 
 
 def test_a_unary_call_to_a_streaming_handler_says_what_to_use(stub, hold):

@@ -202,6 +202,14 @@ def test_a_workflow_is_a_model_of_version_1(served):
         assert post(served, path, data=b"hi").text == "HI!"
 
 
+def test_a_workflows_callers_each_get_their_own_answer(served):
+    def call_often(caller):
+        for number in range(10):
+            assert post(served, "/predictions/flow", data=b"%d-%d" % (caller, number)).text == f"{caller}-{number}!"
+
+    together(*(partial(call_often, caller) for caller in range(6)))
+
+
 def test_metrics_count_by_model_version_and_method(served):
     before = counters(served)
     for body in (FEATURES, FEATURES, {}):

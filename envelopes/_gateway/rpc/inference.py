@@ -45,11 +45,14 @@ async def only_response(servable: Servable, answer: Answer) -> InferenceResponse
         await answer.chunks.aclose()
         raise Refusal(412, f"{servable} streams its answer; call it with ModelStreamInfer, or over HTTP")
     try:
-        return read_response(Message(answer.body, answer.headers))
+        response = read_response(Message(answer.body, answer.headers))
     except RequestError as error:
         if servable.is_workflow:
             return _as_bytes(servable, "output-0", answer.body)
         raise Refusal(500, f"{servable} did not answer in v2 ({error}); it must run behind an envelope") from None
+    if servable.is_workflow:  # the answer bears the name of a node
+        return response._replace(model_name=servable.name, model_version=servable.version)
+    return response
 
 
 async def each_response(servable: Servable, answer: Answer) -> AsyncIterator[tuple[InferenceResponse, bool]]:

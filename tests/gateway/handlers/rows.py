@@ -45,6 +45,7 @@ def _obey(row, index, context):
 
 
 def _hold(folder):
+    (folder / "pid").write_text(str(os.getpid()))
     (folder / "held").touch()
     while not (folder / "release").exists():
         time.sleep(0.01)
