@@ -13,6 +13,7 @@ from envelopes._codecs.v2_tensors import (
     BinarySection,
     read_parameters,
     read_tensor,
+    refuse_shared_memory,
     write_tensor,
 )
 from envelopes._core.datatypes import Misfit
@@ -158,6 +159,7 @@ def _read_wanted(entries: Any, binary_output: bool) -> list[WantedOutput]:
             if name in wanted:
                 raise Misfit("it is asked for twice")
             parameters = {} if entry.get("parameters") is None else read_parameters(entry["parameters"])
+            refuse_shared_memory(parameters)
             classes = parameters.get("classification", 0)
             if type(classes) is not int or classes < 0:
                 raise Misfit(f"classification must be a count of classes, not {quote(classes)}")

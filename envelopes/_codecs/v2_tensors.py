@@ -61,6 +61,12 @@ def read_parameters(value: Any) -> dict[str, Any]:
     return parameters
 
 
+def refuse_shared_memory(parameters: Parameters) -> None:
+    """Ignored, it would leave a caller reading a region that nothing has written."""
+    if "shared_memory_region" in parameters:
+        raise Misfit("Triton's shared memory extension is not supported; let the data travel in the body")
+
+
 def read_tensor(
     entry: Any, role: str, binary: BinarySection, limits: Settings, opaque: Collection[str] | None
 ) -> Tensor:
@@ -79,7 +85,11 @@ def read_tensor(
         shape = _read_shape(entry.get("shape"))
         data = entry.get("data")
         parameters: Any = entry.get("parameters")
-        parameters = NO_PARAMETERS if parameters is None else read_parameters(parameters)
+        if parameters is None:
+            parameters = NO_PARAMETERS
+        else:
+            parameters = read_parameters(parameters)
+            refuse_shared_memory(parameters)
         is_text = "binary_data_size" not in parameters
         if is_text:
             array = _from_json(data, datatype, limits)

@@ -22,7 +22,7 @@ _MAX_SCHEMA_BYTES = 1 << 16
 def schema_reply(model: Model) -> Reply:
     """The header tells this from whatever a handler without an envelope would answer. A large example is left out."""
     body = model.schema.to_json()
-    if len(body) > _MAX_SCHEMA_BYTES:
+    if len(body) > min(_MAX_SCHEMA_BYTES, model.settings.max_response_bytes or _MAX_SCHEMA_BYTES):
         body = assemble(model.takes, model.gives, {}).to_json()
     return Reply(body, {**JSON_HEADERS, DIALECT_HEADER: SCHEMA_QUERY})
 

@@ -174,3 +174,10 @@ def test_stock_flattens_shapes_and_inlines_objects():
     )
     assert outputs(model.send(v2(entry("x", [1, 2, 3, 4], [2, 2]))))[0]["shape"] == [4]
     assert data(model.send(v2(entry("o", [1])))) == [{"cat": 1}]
+
+
+def test_shared_memory_is_refused_rather_than_ignored():
+    region = {"parameters": {"shared_memory_region": "r", "shared_memory_byte_size": 4}}
+    assert "input 'x': Triton's shared memory" in error(ECHO.send(v2({**entry("x", [1]), **region})), 400)
+    wanted = [{"name": "x", **region}]
+    assert "output 'x': Triton's shared memory" in error(ECHO.send(v2(entry("x", [1]), outputs=wanted)), 400)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.wire import CSV, JSON, NPY, Echo, entry, error, npy, per_row, predicting, v2, v2_binary
 
+from envelopes import Schema
 from envelopes.testing import LocalModel, message
 
 ROWS = LocalModel(per_row(lambda row: 0))
@@ -77,3 +78,15 @@ def test_a_json_body_makes_no_python_floats():
     reply, peak = peak_bytes(SUM, message(body, JSON))
     assert reply.status == 200
     assert peak < 2 * len(body)
+
+
+def test_a_schema_leaves_its_example_out_to_stay_within_the_reply_limit():
+    class Sampled(Echo):
+        schema = Schema.from_samples({"x": np.zeros((1, 3000), "float32")})
+
+    def schema_under(limit):
+        model = LocalModel(Sampled, config={"envelope": {"max_response_bytes": limit}})
+        return model.send(b"", {"describe": "True", "envelopes-dialect": "schema"}).body
+
+    assert len(schema_under(8000)) < 8000 < len(schema_under(60_000))
+    assert Schema.from_json(schema_under(8000)).inputs == Sampled.schema.inputs
