@@ -16,9 +16,10 @@ from envelopes._core.settings import Settings
 from envelopes._schema.spec import TensorSpec
 
 NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.ASCII | re.IGNORECASE)
+BOOLEANS = {"true": True, "false": False}
 
 _SEPARATORS = ",;\t|"
-_ROWS_SEARCHED_FOR_HEADER = 10
+_ROWS_SEARCHED = 10  # for the separator and the header
 
 
 class Row(NamedTuple):
@@ -32,7 +33,11 @@ class Row(NamedTuple):
 
 def matrix_rows(text: str, datatype: str | None, width: int | None, limits: Settings) -> list[Row]:
     """Rows of equal width. `width` is the schema's, if it fixes one."""
-    separator = next((one for one in _SEPARATORS if datatype != "BYTES" and _starts_with_numbers(text, one)), ",")
+    starts = _starts(text)
+    if datatype != "BYTES":
+        separator = max(starts, key=lambda one: max(map(_share_of_values, starts[one]), default=0))
+    else:
+        separator = _fitting_separator(starts, ["BYTES"] * width) if width and width > 1 else ","
     rows = _data_rows(_rows(text, separator, is_one_column=width == 1), [datatype], limits)
     if width is None and datatype != "BYTES" and all(len(row.cells) > 1 and not row.cells[-1] for row in rows):
         raise RequestError(f"every row ends with {quote(separator)}; remove it, or write nan if it is a missing value")
@@ -41,14 +46,25 @@ def matrix_rows(text: str, datatype: str | None, width: int | None, limits: Sett
 
 def table_rows(text: str, specs: Sequence[TensorSpec], limits: Settings) -> tuple[list[Row], list[int]]:
     """The rows below the header, if there is one, and the position of each of `specs` in them."""
-    names = [spec.name for spec in specs]
-    separator, header = _find_header(text, specs)
+    names, datatypes = [spec.name for spec in specs], [spec.datatype for spec in specs]
+    starts = _starts(text)
+    separator, header = _find_header(starts, names, datatypes) or (_fitting_separator(starts, datatypes), None)
     positions = _positions(header, names) if header else list(range(len(names)))
-    width = len(header.cells) if header else len(names)
+    width = max(positions) + 1
     below = (row for row in _rows(text, separator, width == 1) if not header or row.number > header.number)
-    rows = _trimmed(_data_rows(below, [spec.datatype for spec in specs], limits), width)
+    rows = _trimmed(_data_rows(below, datatypes, limits), width)
     check_widths(rows, width, f"; the columns are {quote(names)}")
+    for position in set(range(min(positions), width)).difference(positions):  # those before are pandas' index
+        for row in rows:
+            if row.cells[position].strip():
+                raise RequestError(f"row {row.number} has a value in column {position + 1}, which has no name")
     return rows, positions
+
+
+def starts_with_name(text: str, name: str) -> bool:
+    """Whether a lone column has its name above it."""
+    rows = _first_rows(text, ",")
+    return len(rows) > 1 and [_folded(cell) for cell in rows[0].cells if cell] == [_folded(name)]
 
 
 def check_widths(rows: list[Row], width: int, hint: str = "") -> None:
@@ -71,7 +87,7 @@ def _rows(text: str, separator: str, is_one_column: bool = False) -> Iterator[Ro
     try:
         for cells in csv.reader(lines(), delimiter=separator, skipinitialspace=not is_one_column, strict=True):
             number += 1
-            if line.strip():
+            if len(cells) > 1 or line.strip():
                 yield Row(number, cells)
     except csv.Error as error:
         raise RequestError(f"row {number + 1} is not valid CSV; check its quotes ({error})") from None
@@ -99,14 +115,19 @@ def _data_rows(rows: Iterator[Row], datatypes: Sequence[str | None], limits: Set
 
 
 def _trimmed(rows: list[Row], width: int) -> list[Row]:
-    """Without the empty cell that a separator at the end of a line leaves."""
-    return [Row(row.number, row.cells[:width]) if row.cells[width:] == [""] else row for row in rows]
+    """Without the empty cells that separators at the end of a line leave."""
+    return [row if any(row.cells[width:]) else Row(row.number, row.cells[:width]) for row in rows]
 
 
-def _first_rows(text: str, separator: str, count: int) -> list[Row]:
+def _starts(text: str) -> dict[str, list[Row]]:
+    """The first rows, as each separator would cut them."""
+    return {separator: _first_rows(text, separator) for separator in _SEPARATORS}
+
+
+def _first_rows(text: str, separator: str) -> list[Row]:
     rows: list[Row] = []
     try:
-        rows.extend(islice((row for row in _rows(text, separator) if not row.is_empty), count))
+        rows.extend(islice((row for row in _rows(text, separator) if not row.is_empty), _ROWS_SEARCHED))
     except RequestError:
         pass  # quotes look broken under the wrong separator
     return rows
@@ -116,40 +137,51 @@ def _is_number(cell: str) -> bool:
     return NUMBER.fullmatch(cell.strip()) is not None
 
 
-def _starts_with_numbers(text: str, separator: str) -> bool:
-    return any(all(map(_is_number, filter(None, row.cells))) for row in _first_rows(text, separator, 1))
+def _share_of_values(row: Row) -> float:
+    """How much of a row of several cells is numbers, booleans or empty; 0 unless that is most of it."""
+    values = sum(not word or word in BOOLEANS or _is_number(word) for word in map(_folded, row.cells))
+    return values / len(row.cells) if 2 * values > len(row.cells) > 1 else 0
 
 
 def _folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def _find_header(text: str, specs: Sequence[TensorSpec]) -> tuple[str, Row | None]:
+def _fitting_separator(starts: dict[str, list[Row]], datatypes: Sequence[str]) -> str:
+    """Where there is no header. Text holds commas far more often than tabs, so a tab that fits is the separator."""
+    fitting = [one for one, rows in starts.items() if rows and len(rows[0].cells) == len(datatypes)]
+    typed = [one for one in fitting if all(_could_be_data(row, datatypes) for row in starts[one])]
+    return "\t" if "\t" in typed else (typed or fitting or [","])[0]
+
+
+def _find_header(starts: dict[str, list[Row]], names: list[str], datatypes: Sequence[str]) -> tuple[str, Row] | None:
     """The separator, and the row that names the columns. Only a title may stand above that row."""
-    wanted = {_folded(spec.name) for spec in specs}
-    starts = {separator: _first_rows(text, separator, _ROWS_SEARCHED_FOR_HEADER) for separator in _SEPARATORS}
+    wanted = set(map(_folded, names))
+    incomplete = None
     for separator, rows in starts.items():
         data_above = None
         for row in rows:
-            named = len(wanted.intersection(map(_folded, row.cells)))
-            if data_above and named == len(wanted):
+            filled = [cell.strip() for cell in row.cells if cell.strip()]
+            # Columns may be named by numbers, as pandas names them by default.
+            is_data = all(map(_is_number, filled)) and (data_above or filled != names)
+            named = 0 if is_data else len(wanted.intersection(map(_folded, filled)))
+            if named == len(wanted) and not data_above:
+                return separator, row
+            if named == len(wanted) and data_above and not incomplete:
                 raise RequestError(
                     f"row {row.number} looks like the header, but row {data_above.number} above it could be data; "
                     "start with the header"
                 )
-            if not data_above and (2 * named > len(wanted) or (named and not any(map(_is_number, row.cells)))):
-                return separator, row
-            data_above = data_above or (row if _could_be_data(row, specs) else None)
-    fitting = (separator for separator, rows in starts.items() if rows and len(rows[0].cells) == len(specs))
-    return next(fitting, ","), None
+            if not data_above and (2 * named > len(wanted) or (named and not any(map(_is_number, filled)))):
+                incomplete = incomplete or (separator, row)
+            data_above = data_above or (row if _could_be_data(row, datatypes) else None)
+    return incomplete
 
 
-def _could_be_data(row: Row, specs: Sequence[TensorSpec]) -> bool:
+def _could_be_data(row: Row, datatypes: Sequence[str]) -> bool:
     is_padded_title = len(row.cells) > 1 and not any(row.cells[1:]) and not _is_number(row.cells[0])
-    fits = all(
-        spec.datatype in ("BYTES", "BOOL") or not cell or _is_number(cell) for spec, cell in zip(specs, row.cells)
-    )
-    return len(row.cells) >= len(specs) and fits and not is_padded_title
+    fits = all(kind in ("BYTES", "BOOL") or not cell or _is_number(cell) for kind, cell in zip(datatypes, row.cells))
+    return len(row.cells) >= len(datatypes) and fits and not is_padded_title
 
 
 def _positions(header: Row, names: list[str]) -> list[int]:

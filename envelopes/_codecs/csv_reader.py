@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from envelopes._codecs.csv_layout import NUMBER, Row, check_widths, matrix_rows, table_rows
+from envelopes._codecs.csv_layout import BOOLEANS, NUMBER, Row, check_widths, matrix_rows, starts_with_name, table_rows
 from envelopes._codecs.json_tensors import lone_input_name
 from envelopes._core.datatypes import DATATYPES, DTYPES, FLOATS, Array, Misfit
 from envelopes._core.errors import RequestError, quote
@@ -20,14 +20,18 @@ from envelopes._schema.signature import Signature
 
 _INTEGER = re.compile(r"[+-]?\d{1,400}", re.ASCII)
 _PAST_EVERY_FLOAT = 10**400  # stands for 1e999, which float() takes for infinity
-_BOOLEANS = {"true": True, "false": False}
+# Numbers split at the wrong separator, or with decimal commas, are not text.
+_SIGN_OF_TEXT = re.compile(r"(?<!\d)e|[^\d\s.;|+e-]", re.IGNORECASE)
 _NUMERIC_CHARACTERS = b"0123456789+-.eE, \n"
 
 
 def read_csv(text: str, takes: Signature, limits: Settings) -> dict[str, Tensor]:
     if any(spec.is_opaque for spec in takes.specs):
         raise RequestError(f"the model expects {takes}, which CSV cannot hold")
-    if takes.has_columns:
+    if "\0" in text:
+        raise RequestError("the CSV holds NUL characters; save it as UTF-8, or name its charset in Content-Type")
+    is_one_column = [spec.shape for spec in takes.specs] == [(-1,)]
+    if takes.has_columns or (is_one_column and starts_with_name(text, takes.specs[0].name)):
         arrays = _read_columns(text, takes, limits)
     else:
         name = lone_input_name(takes)
@@ -61,18 +65,19 @@ def _read_matrix(text: str, takes: Signature, datatype: str | None, limits: Sett
     width = len(rows[0].cells)
     if datatype is None:
         datatype = _natural_datatype(rows)
-    if (
-        datatype != "BYTES"
-        and len(rows) > 1
-        and not rows[0].is_empty
-        and all(type(_value(cell, datatype)) is str for cell in rows[0].cells if cell)
-    ):
+    if datatype == "BYTES":
+        check_row_count(len(rows) * width, limits)
+    elif _is_all_text(rows[0]) and not _is_all_text(rows[-1]):
         raise RequestError(
             f"row {rows[0].number}, column 1: {quote(rows[0].cells[0])} is not a number; "
             "this model has no named columns, so send the rows with no title or header"
         )
     check_widths(rows, width)
     return _cells_as(datatype, rows, range(width)).reshape(len(rows), width)
+
+
+def _is_all_text(row: Row) -> bool:
+    return not row.is_empty and all(type(_value(cell, "FP32")) is str for cell in row.cells if cell)
 
 
 def _read_columns(text: str, takes: Signature, limits: Settings) -> dict[str, Array]:
@@ -88,10 +93,9 @@ def _natural_datatype(rows: list[Row]) -> str:
     if kinds.isdisjoint({int, float}):
         if kinds == {bool}:
             return "BOOL"
-        # Numbers split at the wrong separator, or with decimal commas, are not text.
-        if any(re.search(r"[^\d\s.;|+-]", cell) for row in rows for cell in row.cells):
+        if any(_SIGN_OF_TEXT.search(cell) for row in rows for cell in row.cells):
             return "BYTES"
-    return "FP32" if float in kinds or type(None) in kinds else "INT64"
+    return "INT64" if kinds == {int} else "FP32"
 
 
 def _value(cell: str, datatype: str) -> Any:
@@ -103,7 +107,7 @@ def _value(cell: str, datatype: str) -> Any:
         return bool(int(word)) if datatype == "BOOL" and word in ("0", "1") else int(word)
     if NUMBER.fullmatch(word):
         return _PAST_EVERY_FLOAT if math.isinf(float(word)) and "n" not in word.lower() else float(word)
-    return None if not word and datatype in FLOATS else _BOOLEANS.get(word.lower(), cell)
+    return None if not word and datatype in FLOATS else BOOLEANS.get(word.lower(), cell)
 
 
 def _cells_as(datatype: str, rows: list[Row], positions: Sequence[int], name: str = "") -> Array:
@@ -113,10 +117,6 @@ def _cells_as(datatype: str, rows: list[Row], positions: Sequence[int], name: st
         row, position = rows[misfit.index // len(positions)], positions[misfit.index % len(positions)]
         cell = row.cells[position]
         column = f"column {position + 1}" + (f" ({quote(name)})" if name else "")
-        is_numeric = DTYPES[datatype].kind not in "bO"
-        hint = (
-            "; write numbers with a decimal point and no grouping"
-            if is_numeric and re.search(r"\d[,;]\d", cell)
-            else ""
-        )
+        is_run_together = DTYPES[datatype].kind not in "bO" and re.search(r"\d[,; ]+-?\d", cell)
+        hint = "; write numbers with a decimal point and no grouping, between commas" if is_run_together else ""
         raise RequestError(f"row {row.number}, {column}: {quote(cell)} {misfit.problem}{hint}") from None

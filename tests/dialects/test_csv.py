@@ -1,6 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.wire import CSV, Echo, error, predicting
 
 from envelopes import Schema
@@ -26,6 +28,10 @@ AS_JSON = {**CSV, "Accept": "application/json"}
         ",age,height,city\n0,31,1.75,Köln\n",
         "age,height,city\r31,1.75,Köln\r",
         "sep=;\nage;height;city\n31;1.75;Köln\n",
+        "age,height,city,\n31,1.75,Köln\n",
+        "age,,height,city,,\n31,,1.75,Köln,,\n",
+        "Height\nage,height,city\n31,1.75,Köln\n",
+        "City,Oslo\nage,height,city\n31,1.75,Köln\n",
     ],
 )
 def test_tables_as_people_save_them(text):
@@ -40,6 +46,9 @@ def test_tables_as_people_save_them(text):
         ("age,height\n31,1.75\n", "lacks column 'city'"),
         ("age,height,city,shoe\n31,1.75,Oslo,44\n", "'shoe' is unknown"),
         ("31,1.75\n", "row 1 has 2 cells"),
+        ("age,height,city,\n31,1.75,Oslo, Norway\n", "row 2 has 4 cells"),
+        ("age,,height,city\n1,000,1.75,Oslo\n", "row 2 has a value in column 2"),
+        ("31,1.75,Oslo".encode("utf-16-le"), "save it as UTF-8"),
         ('age,height,city\n31,1.75,"Oslo\n', "quotes"),
         ("age,height,city\n", "no rows"),
         ("31,1.75,Köln".encode("cp1252"), "save it as UTF-8"),
@@ -67,14 +76,19 @@ def test_a_charset_in_the_content_type_is_used():
         ("1;2.5\n3;4", [[1, 2.5], [3, 4]]),
         ("+1,.5", [[1, 0.5]]),
         ("a,b", [["a", "b"]]),
+        ("rated; 5 stars", [["rated; 5 stars"]]),
+        ("true;false", [[True, False]]),
+        ("\t1\n\t3", [[None, 1], [None, 3]]),
+        ("1\t\n2\t4\n", [[1, None], [2, 4]]),
     ],
 )
 def test_without_columns_csv_is_always_a_matrix(text, matrix):
     assert MATRIX.send(text, AS_JSON).json() == matrix
 
 
-def test_a_header_without_columns_in_the_schema_is_refused():
-    assert "no title or header" in error(MATRIX.send("a,b\n1,2\n", CSV), 400)
+@pytest.mark.parametrize("text", ["a,b\n1,2\n", "a;b\n1;2", "a\tb\n1\t2", "Title\n1;2\n3;4", "sep=;\n1;2"])
+def test_a_header_without_columns_in_the_schema_is_refused(text):
+    assert "no title or header" in error(MATRIX.send(text, CSV), 400)
 
 
 def test_large_matrices_round_trip():
@@ -92,6 +106,10 @@ def test_outputs_that_are_no_table_fall_to_the_next_type():
     model = LocalModel(predicting(lambda inputs, _: np.zeros((1, 2, 2), int)))
     assert model.send("1", CSV).json() == [[[0, 0], [0, 0]]]
     assert "not rows by columns" in error(model.send("1", {**CSV, "Accept": "text/csv"}), 406)
+
+
+def taking(datatype, *shape):
+    return LocalModel(Echo, config={"envelope": {"inputs": [{"name": "x", "datatype": datatype, "shape": [*shape]}]}})
 
 
 def columns_of(**sample):
@@ -114,6 +132,13 @@ def columns_of(**sample):
         ),
         (columns_of(review="r"), "review\n  two\nreview", ["  two", "review"]),
         (MATRIX, '1.0\n""\n3.0', [[1], [None], [3]]),
+        (columns_of(a="", b=""), "Hi, you\tone\nBye, now\ttwo", {"a": ["Hi, you", "Bye, now"], "b": ["one", "two"]}),
+        (columns_of(**{"0": 1, "1": 1}), "1,0\n0,1\n1,1", {"0": [1, 0, 1], "1": [0, 1, 1]}),
+        (columns_of(**{"0": 1, "1": 1}), ",0,1\n0,5,6", {"0": [5], "1": [6]}),
+        (COLUMNS, "1;2;a,b,c", {"age": [1], "height": [2], "city": ["a,b,c"]}),
+        (taking("BYTES", -1), "X\nhi\nx", ["hi", "x"]),
+        (taking("FP32", -1), "x\n1\n2", [1, 2]),
+        (taking("BYTES", -1, 2), "a;b\nc;d", [["a", "b"], ["c", "d"]]),
     ],
 )
 def test_rows_are_neither_lost_nor_invented(model, text, read):
@@ -128,6 +153,10 @@ def test_rows_are_neither_lost_nor_invented(model, text, read):
         (columns_of(question="q", context="c"), "Export, March\ncontext,question\nC,Q", "row 1 above it could be data"),
         (columns_of(review="r"), "My export\nreview\ngood", "row 1 above it could be data"),
         (MATRIX, "1,2,\n3,4,", "every row ends with ','"),
+        (columns_of(a=1.0, b=1.0), "a\tb\n1.0\t1.0\n\t\n3.0\t3.0", "row 3 has only empty cells"),
+        (MATRIX, "1;NA\n2;3", "row 1, column 2: 'NA' is not a number"),
+        (taking("FP32", -1, 3), "1;2;abc\n4;5;6", "row 1, column 3: 'abc'"),
+        (MATRIX, "1.0e+00 -2.0e+00\n3.0e+00 4.0e+00", "between commas"),
         (MATRIX, "1,1e999", "row 1, column 2: '1e999' overflows"),
     ],
 )
@@ -138,3 +167,13 @@ def test_what_is_ambiguous_is_refused(model, text, words):
 def test_a_dataframe_result_is_its_columns():
     model = LocalModel(predicting(lambda inputs, _: pd.DataFrame(inputs), Schema.from_samples(TABLE, TABLE)))
     assert model.send("1,2.5,-1e-05", CSV).body == b"age,height,city\n1,2.5,-1e-05\n"
+
+
+cells = st.tuples(st.integers(-99, 99), st.none() | st.integers(-99, 99), st.text('ab ,;|\t"\n', min_size=1))
+
+
+@given(st.lists(cells, min_size=1, max_size=4), st.sampled_from(",;\t|"), st.permutations([*TABLE]), st.booleans())
+def test_what_pandas_saves_is_read_back(rows, separator, order, with_index):
+    table = pd.DataFrame([(age, height, f"x{city}") for age, height, city in rows], columns=TABLE.columns)
+    read = COLUMNS.send(table[order].to_csv(sep=separator, index=with_index), AS_JSON).json()
+    assert list(zip(read["age"], read["height"], read["city"])) == [(a, b, f"x{c}") for a, b, c in rows]
