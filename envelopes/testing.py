@@ -17,6 +17,8 @@ from ts.context import Context, RequestProcessor
 from ts.metrics.metrics_store import MetricsStore
 
 from envelopes._codecs import v2
+from envelopes._codecs.npy import NPY_MAGIC
+from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER
 from envelopes._core.messages import JSON_HEADERS, Message, Reply
 from envelopes._core.tensor import NO_PARAMETERS, Parameters, Tensor
 from envelopes._worker.envelope import Envelope
@@ -167,9 +169,9 @@ def _v2_outputs(reply: Reply) -> Mapping[str, Tensor]:
 
 
 def _content(reply: Reply) -> _Content:
-    if "inference-header-content-length" in reply.headers:
+    if JSON_LENGTH_HEADER in reply.headers:
         return _Content(reply.status, {name: [one.datatype, one.numpy()] for name, one in _v2_outputs(reply).items()})
-    if reply.body.startswith(b"\x93NUMPY"):
+    if reply.body.startswith(NPY_MAGIC):
         return _Content(reply.status, np.load(io.BytesIO(reply.body), allow_pickle=False))
     return _Content(reply.status, reply.body)
 

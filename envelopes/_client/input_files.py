@@ -14,11 +14,12 @@ from envelopes._codecs.json_tensors import LONE_INPUT, is_record
 from envelopes._codecs.v2_tensors import NO_BINARY, UNLIMITED
 from envelopes._core.errors import RequestError
 from envelopes._core.json_reader import read_json
+from envelopes._core.media import JSON_LINES_TYPES, NPY_TYPES, NPZ
 from envelopes._core.messages import JSON, OCTET_STREAM, Message, Request
 from envelopes._core.tensor import Tensor
 from envelopes._dialects import oip, tfserving
 from envelopes._dialects.model import Model
-from envelopes._dialects.sagemaker_inputs import JSON_LINES_TYPES, NPY_TYPES, NPZ, read_body, read_document
+from envelopes._dialects.sagemaker_inputs import read_body, read_document
 from envelopes._schema.schema import assemble
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec

@@ -10,10 +10,10 @@ from envelopes._codecs.csv_writer import write_csv
 from envelopes._codecs.json_tensors import nested
 from envelopes._core.errors import NotAcceptable
 from envelopes._core.json_writer import write_json_with_nan
+from envelopes._core.media import NPY_TYPES, NPZ
 from envelopes._core.messages import OCTET_STREAM
 from envelopes._core.tensor import Outputs, Tensor
 from envelopes._dialects.model import Model
-from envelopes._dialects.sagemaker_inputs import NPY_TYPES, NPZ
 from envelopes._dialects.sagemaker_outputs import WRITERS
 
 

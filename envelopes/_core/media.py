@@ -1,4 +1,4 @@
-"""Content-Type parameters and Accept negotiation."""
+"""Media types, Content-Type parameters and Accept negotiation."""
 
 from __future__ import annotations
 
@@ -7,6 +7,10 @@ from email.message import Message as MimeHeaders
 from functools import lru_cache
 
 from envelopes._core.errors import NotAcceptable, quote
+
+NPY_TYPES = ("application/x-npy", "tensor/pt")  # the SDK writes a torch tensor as npy
+NPZ = "application/x-npz"
+JSON_LINES_TYPES = ("application/jsonlines", "application/jsonl", "application/x-ndjson")
 
 
 @lru_cache(maxsize=64)

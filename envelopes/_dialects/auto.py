@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from envelopes._codecs.npy import NPY_MAGIC
 from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY
 from envelopes._codecs.v2_tensors import NO_BINARY
 from envelopes._core.compression import is_zlib
@@ -43,15 +44,15 @@ def parse(message: Message, model: Model, preferred: str = "") -> Request | None
         return PARSERS[headers[DIALECT_HEADER]](message, model)
     if JSON_LENGTH_HEADER in headers or media_type == SAGEMAKER_BINARY:
         return oip.parse(message, model)
-    inflated, document = (
-        _as_json(message, model) if media_type == JSON or _may_be_json(message, model) else (None, None)
-    )
+    inflated, document = _as_json(message, model)
+    takes_anything = model.takes_rows and not model.takes.specs
     if inflated is not None:
         if oip.is_request(document):
             return oip.from_frame(document, NO_BINARY, inflated, model)
         if _has_protocol_key(document, "instances", model):
-            return tfserving.from_document(document, inflated, model)
-    if model.takes_rows and not model.takes.specs:
+            if not takes_anything or _is_on_protocol_route(message) or is_list(document["instances"]):
+                return tfserving.from_document(document, inflated, model)
+    if takes_anything:
         return None
     if inflated is not None and (media_type not in UNLABELLED - {""} or _expects_protocol(message, preferred)):
         return _by_structure(document, inflated, model, preferred)
@@ -63,6 +64,8 @@ def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
 
 
 def _as_json(message: Message, model: Model) -> tuple[Message | None, Any]:
+    if message.media_type != JSON and not _may_be_json(message, model):
+        return None, None
     try:
         inflated = json_message(message, model)
         return inflated, lazy_document(inflated)
@@ -124,7 +127,7 @@ def _by_content_type(message: Message, model: Model, preferred: str) -> Request 
     if media_type in UNLABELLED and _expects_protocol(message, preferred) and not takes_whole_body:
         if _is_on_protocol_route(message) or looks_like_json(message):
             return oip.parse(message, model)  # which says what is wrong with the JSON
-    if model.takes_rows and not is_json_type(media_type):
+    if model.takes_rows and not is_json_type(media_type) and (media_type or not message.body.startswith(NPY_MAGIC)):
         # An image for a handler that decodes images itself, whatever tensor its schema describes.
         if not is_readable(media_type, model) or (media_type not in TABLE_TYPES and not takes_whole_body):
             return None

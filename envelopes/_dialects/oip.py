@@ -34,8 +34,7 @@ def is_request(document: Any) -> bool:
     entries = document.get("inputs") if type(document) is dict else None
     if type(entries) is not list or not entries or type(entries[0]) is not dict:
         return False
-    first = entries[0]
-    return "datatype" in first or ("name" in first and ("shape" in first or "data" in first))
+    return "datatype" in entries[0] or len(entries[0].keys() & {"name", "shape", "data"}) > 1
 
 
 def from_frame(document: Any, binary: BinarySection, message: Message, model: Model) -> Request:

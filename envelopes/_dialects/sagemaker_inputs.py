@@ -12,9 +12,9 @@ from envelopes._codecs import json_tensors, npy
 from envelopes._codecs.csv_reader import read_csv
 from envelopes._codecs.json_tensors import lone_input_name
 from envelopes._core.errors import LimitError, RequestError, ResultError, UnsupportedMedia, quote
-from envelopes._core.json_reader import detached, read_json
+from envelopes._core.json_reader import NumberBlock, detached, read_json
 from envelopes._core.limits import check_row_count
-from envelopes._core.media import media_parameter
+from envelopes._core.media import JSON_LINES_TYPES, NPY_TYPES, NPZ, media_parameter
 from envelopes._core.messages import JSON, OCTET_STREAM, Message, Request
 from envelopes._core.results import json_tensor
 from envelopes._core.tensor import Tensor
@@ -22,9 +22,6 @@ from envelopes._dialects.model import Model
 from envelopes._schema.samples import read_sample
 from envelopes._schema.translator import Translator
 
-NPY_TYPES = ("application/x-npy", "tensor/pt")  # the SDK writes a torch tensor as npy
-NPZ = "application/x-npz"
-JSON_LINES_TYPES = ("application/jsonlines", "application/jsonl", "application/x-ndjson")
 TABLE_TYPES = (*NPY_TYPES, NPZ, "text/csv", *JSON_LINES_TYPES)
 
 _RAW_TYPES = (OCTET_STREAM, "binary/octet-stream", "application/x-image", "file-path/raw-bytes")
@@ -97,7 +94,7 @@ def read_document(document: Any, model: Model) -> tuple[Request, bool]:
         try:
             if type(document) is str:
                 return Request(json_tensors.read_columns([document], takes, model.settings)), True
-            read = json_tensors.read_rows if type(document) is list and document else json_tensors.read_columns
+            read = json_tensors.read_rows if _has_rows(document) else json_tensors.read_columns
             return Request(read(document, takes, model.settings)), False
         except RequestError as refusal:
             if takes.specs or isinstance(refusal, LimitError) or not _nests_objects(document):
@@ -106,6 +103,13 @@ def read_document(document: Any, model: Model) -> tuple[Request, bool]:
         return Request(rows=[{"body": detached(document)}]), True
     name = lone_input_name(takes)
     return Request({name: json_tensor(name, [detached(document)], (1,), nan_literals=True)}), True
+
+
+def _has_rows(document: Any) -> bool:
+    """A list of bare numbers may be one sample, so `max_rows` does not bound it."""
+    if type(document) is NumberBlock:
+        return len(document.shape) > 1
+    return type(document) is list and bool(document) and type(document[0]) not in (int, float)
 
 
 def _nests_objects(document: Any) -> bool:
@@ -127,7 +131,7 @@ def _read_lines(message: Message, model: Model) -> dict[str, Tensor]:
     for number, line in filled:
         try:
             # A lazy row keeps a parser to itself, which is worth it only for a long one.
-            rows.append(read_json(line.encode(), lazy=len(line) > 1 << 16))
+            rows.append(read_json(line.rstrip("\n").encode(), lazy=len(line) > 1 << 16))
         except RequestError as error:
             raise RequestError(f"line {number}: {error}") from None
     if model.takes.is_document:

@@ -9,10 +9,10 @@ from envelopes._codecs import json_tensors, npy
 from envelopes._codecs.csv_writer import write_csv
 from envelopes._core.errors import NotAcceptable
 from envelopes._core.json_writer import write_json
+from envelopes._core.media import JSON_LINES_TYPES, NPY_TYPES, NPZ
 from envelopes._core.messages import JSON, OCTET_STREAM, Reply
 from envelopes._core.tensor import Outputs, Tensor, holds_json, with_array
 from envelopes._dialects.model import Model
-from envelopes._dialects.sagemaker_inputs import JSON_LINES_TYPES, NPY_TYPES, NPZ
 
 
 def write_outputs(outputs: Outputs[Tensor], media_type: str, is_one_item: bool, model: Model) -> Reply:

@@ -78,6 +78,6 @@ class Batcher:
         if is_shared and not self._context.has_streamed:
             job.exchange.forget_response()
         elif not self._context.has_streamed:
-            job.exchange.processor.get_response_headers().pop("ts_stream_next", None)
+            job.exchange.forget_stream()
         job.exchange.answer(job.calls.failure(job, error, is_shared))
         self.failed.append(job.exchange)

@@ -9,6 +9,7 @@ from envelopes._core.errors import ResultError
 from envelopes._core.messages import Reply, Request
 from envelopes._worker.exchange import Exchange
 
+HandleFunction = Callable[[Any, Any], Any]  # takes the rows and the context
 # Calls a function of the context, with the context indexed by the given owners, and awaits its result if need be.
 Invoke = Callable[[Callable[[Any], Any], Sequence[Exchange]], Awaitable[Any]]
 

@@ -11,10 +11,9 @@ from envelopes._core.messages import JSON_HEADERS, Reply
 from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._dialects.model import Model
 from envelopes._schema.schema import assemble
-from envelopes._worker.calls import Invoke
+from envelopes._worker.calls import HandleFunction, Invoke
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.faults import FAULTS
-from envelopes._worker.row_calls import HandleFunction
 
 _MAX_SCHEMA_BYTES = 1 << 16
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable
 from functools import cache
 from typing import Any
 
-from envelopes._worker.row_calls import HandleFunction
+from envelopes._worker.calls import HandleFunction
 from envelopes._worker.service import Service
 
 

@@ -11,9 +11,10 @@ from envelopes._core.messages import Message, Reply, Request
 from envelopes._core.tensor import Outputs, Tensor
 from envelopes._dialects import auto
 from envelopes._dialects.model import Model
+from envelopes._worker.calls import HandleFunction
 from envelopes._worker.driving import entry_point
 from envelopes._worker.loading import check_unpacked_archive, load_model
-from envelopes._worker.row_calls import HandleFunction, RowCalls, is_vision_handler
+from envelopes._worker.row_calls import RowCalls, is_vision_handler
 from envelopes._worker.service import Service
 from envelopes._worker.tensor_calls import TensorCalls
 from envelopes._worker.warm_up import warm_up

@@ -50,6 +50,10 @@ class Exchange:
         status = self.processor.get_response_status_code()
         return int(status) if isinstance(status, int) and 200 <= status <= 599 else 200 if status is None else 500
 
+    @property
+    def status_phrase(self) -> Any:
+        return self.processor.get_response_status_phrase()
+
     def is_workflow_step(self, model: Model) -> bool:
         """A node can be called directly too, and then its route adds `explain`."""
         return model.is_workflow_node and "explain" not in self.headers
@@ -101,6 +105,10 @@ class Exchange:
         response_headers.clear()
         response_headers.update(self._echoed)
 
+    def forget_stream(self) -> None:
+        """Drops the mark of a chunk that never left, which would make TorchServe answer in chunks."""
+        self.processor.get_response_headers().pop("ts_stream_next", None)
+
     def answer(self, reply: Reply) -> None:
         response_headers = self.processor.get_response_headers()
         if response_headers:
@@ -112,7 +120,7 @@ class Exchange:
 
     def answer_as_handler_did(self, body: bytes) -> None:
         self._clean_response_headers(dropped=frozenset())
-        phrase = self.processor.get_response_status_phrase()
+        phrase = self.status_phrase
         self.processor.report_status(self.status, phrase and _ascii_line(str(phrase)))
         self.body = body
 

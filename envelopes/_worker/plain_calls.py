@@ -14,11 +14,10 @@ from envelopes._core.json_reader import detached
 from envelopes._core.messages import Reply, Request
 from envelopes._core.tensor import is_torch_tensor
 from envelopes._dialects.model import Model
-from envelopes._worker.calls import Invoke, Job, WrongCount
+from envelopes._worker.calls import HandleFunction, Invoke, Job, WrongCount
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.faults import fault_reply, plain_fault_reply
 from envelopes._worker.replies import check_reply_size
-from envelopes._worker.row_calls import HandleFunction
 
 _NO_REQUEST = Request()
 

@@ -28,7 +28,7 @@ class DialectCalls(ABC):
         exchange, model = job.exchange, self._model
         status = exchange.status
         if status >= 400:
-            exchange.answer(handler_status_reply(status, part, exchange.processor.get_response_status_phrase()))
+            exchange.answer(handler_status_reply(status, part, exchange.status_phrase))
             return
         outputs = self.outputs(job, part)
         if model.gives.specs and not exchange.is_explain:

@@ -14,12 +14,10 @@ from envelopes._core.messages import Request
 from envelopes._core.results import json_tensor, snapshot
 from envelopes._core.tensor import Outputs, Shape, Tensor, is_array
 from envelopes._dialects.model import Model
-from envelopes._worker.calls import Invoke, Job, WrongCount
+from envelopes._worker.calls import HandleFunction, Invoke, Job, WrongCount
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.replies import DialectCalls, FormatOutput
 from envelopes._worker.rows import RowGroup, bare_values, check_row_cost, full_rows, named_outputs, row_group
-
-HandleFunction = Callable[[Any, Any], Any]
 
 _LONE_OUTPUT = "output-0"
 _IMAGE_BATCH_RANK = 4

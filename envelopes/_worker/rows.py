@@ -54,7 +54,8 @@ def check_row_cost(groups: Sequence[RowGroup], request: Request, limits: Setting
             spare_lists -= max(0, sum(accumulate(shape[:-1], mul)) - _LISTS_PER_NUMBER * math.prod(shape))
         if spare_lists < 0:
             raise LimitError(f"the count of nested lists in input {quote(name)}", "max_rows", limits.max_rows)
-        repeated_keys += len(request.row_fields.get(name, ())) * (group.size - 1)
+        keys_in_a_row = len(request.row_fields.get(name, ())) + len(request.parameters) + len(group.tensor.parameters)
+        repeated_keys += keys_in_a_row * (group.size - 1)
     if repeated_keys > _REPEATED_KEYS_PER_ROW * limits.max_rows:
         raise LimitError("the count of parameters and extra keys repeated in the rows", "max_rows", limits.max_rows)
 
@@ -75,13 +76,11 @@ def full_rows(group: RowGroup, request: Request) -> list[dict[str, Any]]:
     """Fresh rows each time, so that a retry sees nothing that the handler did to the last ones."""
     tensor = group.tensor
     extra_keys = detached(dict(request.row_fields[tensor.name])) if tensor.name in request.row_fields else {}
-    parameters = (
-        detached({**request.parameters, **tensor.parameters}) if request.parameters or tensor.parameters else {}
-    )
+    parameters = detached({**request.parameters, **tensor.parameters})
     name, datatype, shape = tensor.name, tensor.datatype, (1,) if tensor.datatype == "BYTES" else group.row_shape
     return [
-        {**extra_keys, "name": name, "shape": list(shape), "datatype": datatype, "data": data, "parameters": parameters}
-        for data in bare_values(group)
+        {**extra_keys, "name": name, "shape": [*shape], "datatype": datatype, "data": one, "parameters": {**parameters}}
+        for one in bare_values(group)
     ]
 
 

@@ -13,12 +13,12 @@ from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._dialects.model import Model
 from envelopes._schema.enforcement import conforming_inputs
 from envelopes._worker.batcher import Batcher, RunToEnd, grouped
-from envelopes._worker.calls import Job
+from envelopes._worker.calls import HandleFunction, Job
 from envelopes._worker.describing import description, schema_reply
 from envelopes._worker.exchange import Exchange, exchanges_of
 from envelopes._worker.faults import FAULTS, fault_reply
 from envelopes._worker.plain_calls import PlainCalls
-from envelopes._worker.row_calls import HandleFunction, RowCalls
+from envelopes._worker.row_calls import RowCalls
 from envelopes._worker.tensor_calls import TensorCalls
 
 
@@ -47,14 +47,13 @@ class Service:
         jobs = []
         for exchange in exchanges:
             try:
-                if not exchange.is_describe:
-                    jobs.append(self._job(exchange))
-                elif exchange.headers.get(DIALECT_HEADER) == SCHEMA_QUERY:
+                is_describe = exchange.is_describe
+                if is_describe and exchange.headers.get(DIALECT_HEADER) == SCHEMA_QUERY:
                     exchange.answer(schema_reply(model))
-                elif exchange.row:
-                    jobs.append(self._job(exchange))
-                else:
+                elif is_describe and not exchange.row:
                     exchange.answer(await description(exchange, self._handle, model, batcher.invoke))
+                else:
+                    jobs.append(self._job(exchange))
             except FAULTS as error:
                 fault = RequestError("the JSON is nested too deeply") if isinstance(error, RecursionError) else error
                 exchange.carry_trace_headers()

@@ -50,9 +50,8 @@ class TensorCalls(DialectCalls):
         if len(jobs) == 1:
             return [values]
         ends = list(accumulate([job.size for job in jobs]))
-        if type(result) is tuple and len(result) == len(values) == ends[-1] != len(self._model.gives.specs):
-            if may_retry() and len({getattr(item, "shape", None) for item in result}) == 1:
-                raise WrongCount("the tuple may hold an item for each row, rather than for each output")
+        if self._is_ambiguous(result, values, ends[-1]) and may_retry():
+            raise WrongCount("the result may hold an item for each row, or one for each output")
         parts: list[Outputs[Any]] = [Outputs({}, values.parameters) for _ in jobs]
         for name, value in values.items():
             for part, piece in zip(parts, _sliced(name, value, ends)):
@@ -66,6 +65,13 @@ class TensorCalls(DialectCalls):
                 is_json = is_document and not is_array(value)
                 part[name] = json_tensor(name, [value], (1,)) if is_json else result_tensor(name, value)
         return part  # type: ignore[no-any-return]
+
+    def _is_ambiguous(self, result: Any, values: Outputs[Any], rows: int) -> bool:
+        """Whether a sequence is as long as the call by chance, so that cutting it would mix the callers' data."""
+        if type(result) is tuple and len(result) == len(values) == rows != len(self._model.gives.specs):
+            return len({getattr(item, "shape", None) for item in result}) == 1
+        sequences = [value for value in values.values() if isinstance(value, (list, tuple)) and len(value) == rows]
+        return any(all(getattr(item, "shape", ())[:1] == (rows,) for item in value) for value in sequences)
 
     def _by_name(self, result: Any) -> Outputs[Any]:
         gives = self._model.gives

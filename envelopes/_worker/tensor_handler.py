@@ -9,8 +9,8 @@ from types import MethodType
 from typing import Any, Callable
 
 from envelopes._schema.schema import Schema
+from envelopes._worker.calls import HandleFunction
 from envelopes._worker.envelope import AutoEnvelope, PredictsTensors
-from envelopes._worker.row_calls import HandleFunction
 
 
 class TensorHandler(PredictsTensors):
@@ -82,9 +82,8 @@ class TensorHandler(PredictsTensors):
 
     def __own_envelope(self) -> AutoEnvelope:
         if self.__envelope is None:
-            self.__envelope = AutoEnvelope(
-                MethodType(TensorHandler.handle, self)
-            )  # past any override, which ends up here
+            # Past any override of `handle`, which ends up here.
+            self.__envelope = AutoEnvelope(MethodType(TensorHandler.handle, self))
         return self.__envelope
 
 

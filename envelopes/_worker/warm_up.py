@@ -7,8 +7,8 @@ from typing import Any
 from envelopes._codecs import v2
 from envelopes._dialects.auto import DIALECT_HEADER
 from envelopes._dialects.model import Model
+from envelopes._worker.calls import HandleFunction
 from envelopes._worker.faults import logger
-from envelopes._worker.row_calls import HandleFunction
 
 
 def warm_up(entry_point: HandleFunction, model: Model, context: Any) -> None:

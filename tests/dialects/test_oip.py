@@ -181,3 +181,7 @@ def test_shared_memory_is_refused_rather_than_ignored():
     assert "input 'x': Triton's shared memory" in error(ECHO.send(v2({**entry("x", [1]), **region})), 400)
     wanted = [{"name": "x", **region}]
     assert "output 'x': Triton's shared memory" in error(ECHO.send(v2(entry("x", [1]), outputs=wanted)), 400)
+
+
+def test_a_tensor_with_only_a_shape_and_data_is_taken_for_v2():
+    assert "needs a name" in error(LocalModel(Echo).send({"inputs": [{"shape": [1], "data": [1]}]}), 400)

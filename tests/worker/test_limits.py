@@ -90,3 +90,17 @@ def test_a_schema_leaves_its_example_out_to_stay_within_the_reply_limit():
 
     assert len(schema_under(8000)) < 8000 < len(schema_under(60_000))
     assert Schema.from_json(schema_under(8000)).inputs == Sampled.schema.inputs
+
+
+@pytest.mark.parametrize("width", [1, 1000], ids=["reference", "fast path"])
+def test_max_rows_bounds_the_rows_of_bare_json_but_not_a_vector(width):
+    model = LocalModel(Echo, config={"envelope": {"max_rows": 3}})
+    assert "max_rows" in error(model.send([[1.5] * width] * 4), 413)
+    assert model.send([1.5] * width * 4).status == 200
+
+
+def test_max_rows_bounds_csv_texts_and_repeated_parameters():
+    limited = {"envelope": {"max_rows": 3}}
+    assert "max_rows" in error(LocalModel(Echo, config=limited).send("a,b,c,d", CSV), 413)
+    request = v2(entry("x", ["a", "b", "c"], datatype="BYTES"), parameters={f"k{n}": n for n in range(100)})
+    assert "parameters" in error(LocalModel(per_row(lambda row: 0), config=limited).send(request), 413)

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from support.wire import JSON, data, entry, error, outputs, per_row, v2, v2_binary
+from support.wire import JSON, data, entry, error, npy, outputs, per_row, v2, v2_binary
 from ts.torch_handler.base_handler import BaseHandler
 
 from envelopes.testing import LocalModel, message
@@ -212,3 +212,20 @@ def test_a_model_can_opt_out():
         config={"envelope": {"enabled": False}, "continuousBatching": True},
     )
     assert model.send(b"raw").body == b"raw"
+
+
+def test_each_row_has_its_own_parameters():
+    model = LocalModel(per_row(lambda row: row["parameters"].pop("k", 0)))
+    assert data(model.send(v2(entry("x", ["a", "b", "c"], datatype="BYTES"), parameters={"k": 5}))) == [5, 5, 5]
+
+
+@pytest.mark.parametrize("instances", [3, None])
+def test_instances_that_are_no_list_are_the_handlers_own_field(instances):
+    model = LocalModel(per_row(lambda row: bytes(row["body"])))
+    assert model.send({"instances": instances}).json() == {"instances": instances}
+
+
+def test_npy_with_no_content_type_is_held_to_the_schema():
+    declared = {"envelope": {"inputs": [{"name": "x", "datatype": "FP32", "shape": [-1, 2]}]}}
+    model = LocalModel(per_row(lambda row: 0), config=declared)
+    assert "expects 'x'" in error(model.send(npy(np.zeros((1, 5)))), 400)

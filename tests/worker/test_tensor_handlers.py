@@ -172,3 +172,9 @@ def test_an_argument_with_a_default_is_not_taken_for_the_parameters():
             return inputs["x"] * scale
 
     assert data(LocalModel(Scaling, Envelope).send(row())) == [2, 2]
+
+
+@pytest.mark.parametrize("named", [lambda heads: heads, lambda heads: {"y": heads}, lambda heads: {"y": (*heads,)}])
+def test_a_list_of_whole_batches_is_not_sliced(named):
+    heads = predicting(lambda inputs, _: named([inputs["x"] + 1, inputs["x"] * 2]))
+    LocalModel(heads, config={"batchSize": 2}).assert_same_in_batch([{"x": X}, {"x": 100 * X}])
