@@ -5,16 +5,20 @@ from __future__ import annotations
 import json
 import subprocess
 import tempfile
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from support.gateway import gateway
 from support.rig import SCRIPTS, torchserve
+from transformers import AutoModel, AutoTokenizer
 from tritonclient.grpc import service_pb2
 
 import envelopes
-from benchmarks.load import Load, grpc_load, http_load, in_turns
+from benchmarks.load import Load, Measurement, grpc_load, http_load, in_turns
 from benchmarks.tables import LATENCY_CORNER, print_heading, print_row
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -31,7 +35,8 @@ def main() -> None:
             flags = ["--name", name, "--batch-size", str(size), "--workers", "1", "--model-store", store]
             subprocess.run([SCRIPTS / "envelopes", "pack", _MODEL, *flags], check=True, capture_output=True)
         with torchserve({}, store=Path(store), wait=list(names), model_log="warn") as plain, gateway(store) as running:
-            routes = {
+            routes: dict[str, Callable[[str], Load]] = {
+                "transformers, with no server": lambda name: _in_process(names[name]),
                 "plain TorchServe": partial(_over_http, plain.url),
                 "gateway": partial(_over_http, running.url),
                 "gateway-grpc": partial(_over_grpc, running.grpc),
@@ -43,6 +48,22 @@ def main() -> None:
     print_heading(LATENCY_CORNER, [f"`batchSize` {size}" for size in _BATCH_SIZES])
     for label in routes:
         print_row(label, [column[label] for column in columns])
+
+
+def _in_process(batch_size: int) -> Load:
+    """Full batches back to back, so a latency is one call's, with no queue."""
+    tokenizer, model = AutoTokenizer.from_pretrained(_MODEL), AutoModel.from_pretrained(_MODEL)
+
+    @torch.inference_mode()
+    def load(connections: int, seconds: int) -> Measurement:
+        ends = [time.perf_counter()]
+        while ends[-1] < ends[0] + seconds:
+            model(**tokenizer([_TEXT] * batch_size, return_tensors="pt"))
+            ends.append(time.perf_counter())
+        latencies = np.diff(ends)
+        return Measurement(batch_size / latencies.mean(), *(1000 * np.percentile(latencies, [50, 99])).tolist())
+
+    return load
 
 
 def _over_http(url: str, model: str) -> Load:
