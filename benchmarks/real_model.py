@@ -52,6 +52,7 @@ def main() -> None:
 
 def _in_process(batch_size: int) -> Load:
     """Full batches back to back, so a latency is one call's, with no queue."""
+    torch.set_num_threads(1)  # as the workers have
     tokenizer, model = AutoTokenizer.from_pretrained(_MODEL), AutoModel.from_pretrained(_MODEL)
 
     @torch.inference_mode()
