@@ -1,12 +1,11 @@
 """One gateway for the tests that leave it running, and the helpers that they share."""
 
-import subprocess
 from pathlib import Path
 
 import grpc
 import pytest
 from support.gateway import gateway
-from support.rig import HANDLERS, SCRIPTS, archive, wait_for
+from support.rig import HANDLERS, SCRIPTS, archive, run_archiver, wait_for
 
 OWN_HANDLERS = Path(__file__).parent / "handlers"
 WORKFLOW = """
@@ -74,7 +73,7 @@ def served(tmp_path_factory):
     (scratch / "flow.yaml").write_text(WORKFLOW)
     (scratch / "steps.py").write_text("def last(rows, context):\n    return rows and [bytes(rows[0]['body']) + b'!']\n")
     command = [SCRIPTS / "torch-workflow-archiver", "--workflow-name", "flow", "--spec-file", "flow.yaml"]
-    subprocess.run([*command, "--handler", "steps.py", "--export-path", store], cwd=scratch, check=True)
+    run_archiver([*command, "--handler", "steps.py", "--export-path", store], cwd=scratch)
     with gateway(store, "--max-bytes", "16MiB") as running:
         yield running
 

@@ -2,12 +2,11 @@
 
 import json
 import shlex
-import subprocess
 import sys
 
 import numpy as np
 import pytest
-from support.rig import SCRIPTS, archive
+from support.rig import SCRIPTS, archive, run_archiver
 
 from envelopes import Schema
 from envelopes._gateway.versions import version_order
@@ -89,7 +88,7 @@ def test_every_format_of_the_archiver_is_found(tmp_path, own_handlers):
     for version, form in enumerate(("default", "tgz", "no-archive")):
         command = [SCRIPTS / "torch-model-archiver", "--model-name", "m", "--version", str(version)]
         command += ["--handler", own_handlers / "sampled.py", "--archive-format", form, "--export-path", tmp_path]
-        subprocess.run(command, check=True)
+        run_archiver(command)
     (tmp_path / "logs").mkdir()
     found = [(entry.path.name, entry.version) for entry in read_store(tmp_path, {})]
     assert found == [("m", "2"), ("m.tar.gz", "1"), ("m.mar", "0")]

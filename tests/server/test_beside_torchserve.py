@@ -1,13 +1,12 @@
 """The same requests to two real TorchServes, one with our envelope and one without, must get the same answers."""
 
 import io
-import subprocess
 from functools import partial
 
 import pytest
 import requests
 import torch
-from support.rig import HANDLERS, SCRIPTS, together, torchserve
+from support.rig import HANDLERS, SCRIPTS, run_archiver, together, torchserve
 from support.wire import data, entry
 
 pytestmark = pytest.mark.server
@@ -113,7 +112,7 @@ def test_a_workflow_runs_and_fails_as_with_no_envelope(ours, bare, tmp_path):
             "--handler",
             "steps.py",
         ]
-        subprocess.run([*command, "--export-path", server.log.parent / "store"], cwd=tmp_path, check=True)
+        run_archiver([*command, "--export-path", server.log.parent / "store"], cwd=tmp_path)
         requests.post(f"{server.management}/workflows?url=flow.war", timeout=120).raise_for_status()
         responses = [
             requests.post(f"{server.url}/wfpredict/flow", body, timeout=60)

@@ -43,6 +43,12 @@ def free_ports(count):
     return ports
 
 
+def run_archiver(command, cwd=None):
+    """TorchServe's archivers delete whatever has the model's name in the temporary folder, so each gets its own."""
+    with tempfile.TemporaryDirectory() as own:
+        subprocess.run(command, cwd=cwd, env={**os.environ, "TMPDIR": own}, check=True)
+
+
 def archive(store, name, handler, config=None, version="1.0", options=(), file_name=None):
     """`config` is model-config.yaml's content, as a dict."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -50,9 +56,7 @@ def archive(store, name, handler, config=None, version="1.0", options=(), file_n
         if config:
             Path(scratch, "model-config.yaml").write_text(yaml.safe_dump(config))
             command += ["--config-file", Path(scratch, "model-config.yaml")]
-        subprocess.run(
-            [*command, "--export-path", scratch, *options], check=True, env={**os.environ, "TMPDIR": scratch}
-        )
+        run_archiver([*command, "--export-path", scratch, *options])
         Path(store).mkdir(parents=True, exist_ok=True)
         return Path(shutil.move(Path(scratch, f"{name}.mar"), Path(store, file_name or f"{name}.mar")))
 
