@@ -48,7 +48,7 @@ def read_csv(text: str, takes: Signature, limits: Settings) -> dict[str, Tensor]
 
 def _read_plain_numbers(text: str, datatype: str | None, limits: Settings) -> Array | None:
     """The fast path: lines of bare numbers are JSON, but for the brackets."""
-    lines = text.encode(errors="replace").replace(b"\r\n", b"\n").strip()
+    lines = text.encode(errors="replace").replace(b"\r\n", b"\n").strip(b" \n")  # a tab may be a separator
     if not lines or datatype in ("BOOL", "BYTES") or lines.translate(None, _NUMERIC_CHARACTERS) or b"\n\n" in lines:
         return None
     check_row_count(lines.count(b"\n") + 1, limits)

@@ -32,6 +32,13 @@ def test_csv_answers_are_the_references(text, model):
     oracle.check(model, message(text, CSV))
 
 
+@pytest.mark.parametrize("edge", ["\t", "\t\t", " ", "\r", "\v", "\f", "\n\t\n"])
+@pytest.mark.parametrize("template", ["8{}", "{}8", "1,2{}", "{}1\n2"])
+def test_white_space_around_csv_is_read_alike(template, edge):
+    for model in MODELS:
+        oracle.check(model, message(template.format(edge), CSV))
+
+
 @given(json_values, st.booleans())
 def test_documents_are_read_as_json_loads_reads_them(value, lazy):
     body = padded(json.dumps(value))

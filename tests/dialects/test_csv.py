@@ -153,6 +153,7 @@ def test_rows_are_neither_lost_nor_invented(model, text, read):
         (columns_of(question="q", context="c"), "Export, March\ncontext,question\nC,Q", "row 1 above it could be data"),
         (columns_of(review="r"), "My export\nreview\ngood", "row 1 above it could be data"),
         (MATRIX, "1,2,\n3,4,", "every row ends with ','"),
+        (MATRIX, "8\t\t", "every row ends with"),
         (columns_of(a=1.0, b=1.0), "a\tb\n1.0\t1.0\n\t\n3.0\t3.0", "row 3 has only empty cells"),
         (MATRIX, "1;NA\n2;3", "row 1, column 2: 'NA' is not a number"),
         (taking("FP32", -1, 3), "1;2;abc\n4;5;6", "row 1, column 3: 'abc'"),
