@@ -33,11 +33,11 @@ class Row(NamedTuple):
 
 def matrix_rows(text: str, datatype: str | None, width: int | None, limits: Settings) -> list[Row]:
     """Rows of equal width. `width` is the schema's, if it fixes one."""
-    starts = _starts(text)
     if datatype != "BYTES":
+        starts = _starts(text)
         separator = max(starts, key=lambda one: max(map(_share_of_values, starts[one]), default=0))
     else:
-        separator = _fitting_separator(starts, ["BYTES"] * width) if width and width > 1 else ","
+        separator = _fitting_separator(_starts(text), ["BYTES"] * width) if width and width > 1 else ","
     rows = _data_rows(_rows(text, separator, is_one_column=width == 1), [datatype], limits)
     if width is None and datatype != "BYTES" and all(len(row.cells) > 1 and not row.cells[-1] for row in rows):
         raise RequestError(f"every row ends with {quote(separator)}; remove it, or write nan if it is a missing value")
