@@ -13,6 +13,7 @@ from benchmarks.load import Measurement, http_load, in_turns
 from benchmarks.servers import ROOMY, TENSOR_MODELS
 from benchmarks.tables import print_heading, print_row
 from benchmarks.workloads import WORKLOADS, Workload
+from envelopes._launcher.frontend import HEAP_FLAGS
 
 _WORKLOADS = ("small-json", "image-json", "echo-json", "image-binary")
 _SECONDS = 3
@@ -22,7 +23,7 @@ _STEPS: dict[str, dict[str, Any]] = {
     "`decode_input_request=false`": {"decode_input_request": "false"},
     "logs at `warn`": {"model_log": "warn"},
     "`prefer_direct_buffer=true`": {"prefer_direct_buffer": "true"},
-    "the serial collector": {"vmargs": "-XX:+UseSerialGC -Xms256m -XX:NewSize=128m"},
+    "the serial collector": {"vmargs": " ".join(HEAP_FLAGS)},
 }
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import grpc
 import numpy as np
+from numpy.typing import ArrayLike
 
 INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
 _ROUNDS = 5
@@ -29,6 +30,10 @@ class Measurement(NamedTuple):
     per_second: float
     p50_ms: float
     p99_ms: float
+
+    @classmethod
+    def of(cls, per_second: float, latency_seconds: ArrayLike) -> Measurement:
+        return cls(per_second, *(1000 * np.percentile(latency_seconds, [50, 99])).tolist())
 
     def __str__(self) -> str:
         return f"{self.per_second:,.{0 if self.per_second >= 100 else 1}f} ({self.p50_ms:.1f}, {self.p99_ms:.0f})"
@@ -76,4 +81,4 @@ def grpc_load(address: str, request: bytes, connections: int, seconds: int) -> M
             return time.perf_counter() - start
 
     elapsed = asyncio.run(callers())
-    return Measurement(len(latencies) / elapsed, *(1000 * np.percentile(latencies, [50, 99])).tolist())
+    return Measurement.of(len(latencies) / elapsed, latencies)

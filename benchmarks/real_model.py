@@ -62,7 +62,7 @@ def _in_process(batch_size: int) -> Load:
             model(**tokenizer([_TEXT] * batch_size, return_tensors="pt"))
             ends.append(time.perf_counter())
         latencies = np.diff(ends)
-        return Measurement(batch_size / latencies.mean(), *(1000 * np.percentile(latencies, [50, 99])).tolist())
+        return Measurement.of(batch_size / latencies.mean(), latencies)
 
     return load
 

@@ -23,7 +23,7 @@ from envelopes._launcher.logs import log_configuration
 from envelopes._launcher.store import Entry
 
 # Bodies die young, and the frontend keeps little else. The default collector takes several times the memory for that.
-_HEAP = ("-XX:+UseSerialGC", "-Xms256m", "-XX:NewSize=128m")
+HEAP_FLAGS = ("-XX:+UseSerialGC", "-Xms256m", "-XX:NewSize=128m")
 _JAVA_VARIABLES = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
 _LONGEST_TEMPORARY_PATH = 60  # workers' sockets go under it, and a socket's path has about 104 bytes
 
@@ -104,7 +104,7 @@ def _command(java: Path, java_version: int, home: Path, properties: Mapping[str,
             else []
         ),
         "-Dio.netty.leakDetection.level=disabled",
-        *([] if re.search(r"-XX:\+Use\w+GC|-Xm[snx]", chosen) else _HEAP),
+        *([] if re.search(r"-XX:\+Use\w+GC|-Xm[snx]", chosen) else HEAP_FLAGS),
         *properties.get("vmargs", "").split(),
         f"-Dmodel_server_home={package.parent}",
         f"-Djava.io.tmpdir={home}",

@@ -2,17 +2,16 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 import requests
 import yaml
 from support.gateway import gateway
+from support.manual import ROOT
 from support.rig import SCRIPTS, archive, free_ports
 
 import envelopes
 
-ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 RUNTIME = yaml.safe_load((ROOT / "deploy/cluster-serving-runtime.yaml").read_text())
 MODEL = yaml.safe_load((ROOT / "deploy/inference-service.yaml").read_text())["spec"]["predictor"]["model"]

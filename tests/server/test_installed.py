@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import requests
 import ts
+from support.manual import ROOT
 from support.rig import HANDLERS, torchserve
 from support.wire import data, entry
 
@@ -18,7 +19,6 @@ from handlers import build, demo
 
 pytestmark = pytest.mark.server
 
-ROOT = Path(__file__).parents[2]
 HOOKS = "ts/torch_handler/request_envelope/"
 
 
