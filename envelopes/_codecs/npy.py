@@ -11,10 +11,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from envelopes._codecs.raw import Buffer, read_raw
 from envelopes._core.datatypes import DATATYPES, DTYPES, MAX_RANK, Array, Misfit
 from envelopes._core.errors import LimitError, NotAcceptable, RequestError, quote
 from envelopes._core.limits import check_empty_shapes, check_input_count, check_row_count
+from envelopes._core.raw import Buffer, read_raw
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import NO_PARAMETERS, Tensor, trusted_tensor
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from envelopes._codecs.raw import Buffer
 from envelopes._codecs.v2_framing import read_frame, write_frame
 from envelopes._codecs.v2_tensors import (
     ENTRY_KEYS,
@@ -21,6 +20,7 @@ from envelopes._core.errors import RequestError, quote
 from envelopes._core.json_reader import detached
 from envelopes._core.limits import check_input_count
 from envelopes._core.messages import EMPTY, Message
+from envelopes._core.raw import Buffer
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import NO_PARAMETERS, Outputs, Parameters, Tensor
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from envelopes._codecs.raw import Buffer
 from envelopes._codecs.v2_tensors import NO_BINARY, BinarySection
 from envelopes._core.errors import RequestError, quote
 from envelopes._core.json_reader import read_json
 from envelopes._core.json_writer import write_json
 from envelopes._core.media import media_parameter
 from envelopes._core.messages import JSON_HEADERS, OCTET_STREAM, Body, Decoded, Message
+from envelopes._core.raw import Buffer
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 SAGEMAKER_BINARY = "application/vnd.sagemaker-triton.binary+json"

@@ -5,15 +5,15 @@ from __future__ import annotations
 import base64
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
-from envelopes._codecs.raw import Buffer, read_raw, write_raw
 from envelopes._core.datatypes import DTYPES, MAX_RANK, Array, Misfit, bytes_array
 from envelopes._core.errors import RequestError, quote
 from envelopes._core.json_reader import NumberBlock, detached
 from envelopes._core.json_writer import writable
 from envelopes._core.limits import check_empty_shapes, check_row_count
+from envelopes._core.raw import Buffer, read_raw, write_raw
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import NO_PARAMETERS, Parameters, Shape, Tensor, holds_json, trusted_tensor
 from envelopes._core.values import decode_base64, to_array
@@ -137,29 +137,6 @@ def write_tensor(tensor: Tensor, binary: list[Buffer] | None, inline_objects: bo
     if parameters:
         entry["parameters"] = dict(parameters)
     return entry
-
-
-def write_stored(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-    """Entries for a JSON file: the raw layout in base64, which is exact and compact."""
-    return [
-        {
-            "name": tensor.name,
-            "shape": tensor.shape,
-            "datatype": tensor.datatype,
-            "parameters": dict(tensor.parameters),
-            "raw_base64": base64.b64encode(write_raw(tensor)).decode(),
-        }
-        for tensor in tensors.values()
-    ]
-
-
-def read_stored(entries: list[dict[str, Any]]) -> dict[str, Tensor]:
-    tensors = {}
-    for entry in entries:
-        raw = memoryview(decode_base64(entry["raw_base64"]))
-        sized = {**entry, "parameters": {**entry["parameters"], "binary_data_size": len(raw)}}
-        tensors[entry["name"]] = read_tensor(sized, "input", BinarySection(raw), UNLIMITED, None)
-    return tensors
 
 
 def _unusual_datatype(datatype: Any, opaque: Collection[str] | None) -> str:

@@ -19,7 +19,7 @@ from envelopes._core.messages import JSON, OCTET_STREAM, Message, Request
 from envelopes._core.results import json_tensor
 from envelopes._core.tensor import Tensor
 from envelopes._dialects.model import Model
-from envelopes._schema.samples import read_sample
+from envelopes._schema.sample_values import read_sample
 from envelopes._schema.translator import Translator
 
 TABLE_TYPES = (*NPY_TYPES, NPZ, "text/csv", *JSON_LINES_TYPES)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from envelopes._codecs import v2_tensors
 from envelopes._core.errors import ConfigError, quote
 from envelopes._core.json_reader import read_json
 from envelopes._core.json_writer import write_json
 from envelopes._core.tensor import Tensor
 from envelopes._schema import renderings
-from envelopes._schema.samples import signature_of
+from envelopes._schema.sample_values import signature_of
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
+from envelopes._schema.stored_example import read_example, write_example
 from envelopes._schema.translator import Translator
 
 FORMAT_VERSION = 1
@@ -53,7 +53,7 @@ class Schema:
             return assemble(
                 Signature.from_json(document["input"], "input.tensors"),
                 Signature.from_json(document["output"], "output.tensors"),
-                v2_tensors.read_stored(document["example"]),
+                read_example(document["example"]),
             )
         except ConfigError:
             raise
@@ -66,7 +66,7 @@ class Schema:
                 "format_version": FORMAT_VERSION,
                 "input": self._takes.to_json(),
                 "output": self._gives.to_json(),
-                "example": v2_tensors.write_stored(self._example),
+                "example": write_example(self._example),
             }
         )
 

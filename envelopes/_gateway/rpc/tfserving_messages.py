@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from envelopes._codecs.raw import read_raw
 from envelopes._core.datatypes import DTYPES, MAX_RANK, Array, Misfit
 from envelopes._core.errors import RequestError, quote
+from envelopes._core.raw import read_raw
 from envelopes._core.tensor import Shape, Tensor, trusted_tensor
 from envelopes._gateway.errors import too_large
 from envelopes._gateway.rpc.tfserving_protos import DATA_TYPES

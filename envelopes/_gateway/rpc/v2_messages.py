@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from envelopes._codecs.raw import Buffer, write_raw
 from envelopes._codecs.v2 import InferenceResponse
 from envelopes._codecs.v2_framing import write_frame
 from envelopes._core.datatypes import Misfit
 from envelopes._core.errors import RequestError, quote
+from envelopes._core.raw import Buffer, write_raw
 from envelopes._core.tensor import Parameters, trusted_tensor
 from envelopes._gateway.rpc.typed_values import read_values, write_values
 from envelopes._gateway.rpc.v2_protos import messages
