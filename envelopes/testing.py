@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
-import inspect
 import io
 import json
-import struct
-import uuid
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any, NamedTuple
 
 import numpy as np
-from ts.context import Context, RequestProcessor
+from ts.context import Context
 from ts.metrics.metrics_store import MetricsStore
 
 from envelopes._codecs import v2
@@ -22,11 +18,10 @@ from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER
 from envelopes._core.messages import JSON_HEADERS, Message, Reply
 from envelopes._core.tensor import NO_PARAMETERS, Parameters, Tensor
 from envelopes._worker.envelope import Envelope
+from envelopes._worker.hosting import host_of
 from envelopes._worker.wrapping import wrap
 
 __all__ = ["LocalModel", "message"]
-
-_PREDICTIONS_ROUTE = {"explain": "False", "url_path": ""}  # what TorchServe adds to the headers there
 
 
 def message(body: Any, headers: Mapping[str, str] | None = None, id: str = "") -> Message:
@@ -59,18 +54,12 @@ class LocalModel:
         if serialized_file:
             described["serializedFile"] = serialized_file
         self._batch_size = config.get("batchSize", 1)
-        self._context = Context(
-            name,
-            fspath(model_dir),
-            {"model": described, "archiverVersion": "0.12.0"},
-            self._batch_size,
-            None,
-            "0.12.0",
-            model_yaml_config=config,
-        )
-        self._context.metrics = MetricsStore(None, name)
-        self._handle = wrap(handler, dialect)
-        self._handle(None, self._context)
+        manifest = {"model": described, "archiverVersion": "0.12.0"}
+        context = Context(name, fspath(model_dir), manifest, self._batch_size, None, "0.12.0", model_yaml_config=config)
+        context.metrics = MetricsStore(None, name)
+        handle = wrap(handler, dialect)
+        handle(None, context)
+        self._host = host_of(handle, context)
 
     def infer(self, inputs: Mapping[str, Any], parameters: Parameters = NO_PARAMETERS) -> dict[str, Any]:
         """Sends arrays, torch tensors or strings over v2, and returns arrays. An error is an `AssertionError`."""
@@ -85,23 +74,8 @@ class LocalModel:
 
     def send_batch(self, messages: Sequence[Message]) -> list[Reply]:
         """One TorchServe batch. A reply's body starts with any chunks that were streamed to its caller."""
-        context = self._context
-        ids = {index: one.id or str(uuid.uuid4()) for index, one in enumerate(messages)}
-        processors = [RequestProcessor({**_PREDICTIONS_ROUTE, **one.headers}) for one in messages]
-        socket = _ChunkRecorder()
-        context.request_ids, context.request_processor, context.cl_socket = ids, processors, socket
-        context.metrics = MetricsStore(ids, context.model_name)
-        bodies = self._handle([{"body": bytearray(one.body)} for one in messages], context)
-        if inspect.iscoroutine(bodies):
-            bodies = asyncio.run(bodies)
-        return [
-            Reply(
-                socket.received(ids[index]) + body,
-                processor.get_response_headers(),
-                processor.get_response_status_code(),
-            )
-            for index, (body, processor) in enumerate(zip(bodies, processors))
-        ]
+        self._host.context.metrics = MetricsStore(None, self._host.context.model_name)  # it only grows
+        return self._host.ask(messages)
 
     def assert_same_in_batch(self, requests: Sequence[Message | Mapping[str, Any]], tolerance: float = 1e-5) -> None:
         """Fails unless each request gets the same answer in one batch as alone.
@@ -124,30 +98,6 @@ class LocalModel:
 class _Content(NamedTuple):
     status: int
     body: Any
-
-
-class _ChunkRecorder:
-    """Stands in for the worker's socket, and reads the frames of TorchServe's worker protocol."""
-
-    def __init__(self) -> None:
-        self._chunks: dict[str, list[bytes]] = {}
-
-    def received(self, request_id: str) -> bytes:
-        return b"".join(self._chunks.get(request_id, ()))
-
-    def sendall(self, frame: bytes) -> None:
-        stream = io.BytesIO(frame)
-
-        def number() -> int:
-            return int(struct.unpack("!i", stream.read(4))[0])
-
-        number(), stream.read(number())  # the batch's status and message
-        while (length := number()) >= 0:
-            request_id = stream.read(length).decode()
-            stream.read(number()), number(), stream.read(number())  # content type, status and phrase
-            for _ in range(2 * number()):  # headers
-                stream.read(number())
-            self._chunks.setdefault(request_id, []).append(stream.read(number()))
 
 
 def _v2_message(inputs: Mapping[str, Any], parameters: Parameters) -> Message:

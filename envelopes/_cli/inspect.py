@@ -67,7 +67,7 @@ def described(metadata: Mapping[str, Any]) -> list[str]:
 
 
 def archive_metadata(path: Path) -> dict[str, Any]:
-    from envelopes._packing.archives import read_archive
+    from envelopes._archive.reading import read_archive
 
     archive = read_archive(path)
     return {
@@ -85,8 +85,9 @@ def _word(value: Any) -> str:
 
 
 def _stored(path: Path, models: tuple[str, ...], faults: list[str]) -> list[dict[str, Any]]:
+    from envelopes._archive.reading import MANIFEST
+    from envelopes._archive.store import archives_in
     from envelopes._core.errors import ConfigError
-    from envelopes._packing.archives import MANIFEST, archives_in
 
     found = []
     for one in archives_in(path) if path.is_dir() and not (path / MANIFEST).exists() else [path]:

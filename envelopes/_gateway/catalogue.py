@@ -7,10 +7,10 @@ import math
 import time
 from collections.abc import Iterable
 
+from envelopes._archive.versions import version_order, whole_number
 from envelopes._core.errors import quote
 from envelopes._gateway.errors import Refusal
 from envelopes._gateway.torchserve import Registration, TorchServe, segment
-from envelopes._gateway.versions import version_order, whole_number
 from envelopes._schema.schema import Schema
 
 WORKFLOW_VERSION = "1"

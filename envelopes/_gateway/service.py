@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import envelopes
+from envelopes._archive.versions import whole_number
 from envelopes._core.errors import quote
 from envelopes._dialects.auto import DIALECT_HEADER
 from envelopes._gateway.catalogue import Catalogue, Servable
@@ -13,7 +14,6 @@ from envelopes._gateway.errors import Refusal, too_large
 from envelopes._gateway.headers import Headers
 from envelopes._gateway.metrics import Call, Metrics
 from envelopes._gateway.torchserve import TorchServe
-from envelopes._gateway.versions import whole_number
 
 Document = dict[str, Any]
 

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from envelopes._archive.reading import MANIFEST, read_archive
+from envelopes._archive.versions import version_order
 from envelopes._core.errors import ConfigError, quote
 from envelopes._gateway.catalogue import WORKFLOW_VERSION
-from envelopes._gateway.versions import version_order
 from envelopes._launcher.errors import LaunchError
-from envelopes._packing.archives import MANIFEST, read_archive
 from envelopes._schema.schema import Schema
 
 _SUFFIXES = (".mar", ".tar.gz")

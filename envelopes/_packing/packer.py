@@ -16,10 +16,10 @@ import yaml
 from model_archiver import ModelArchiverConfig
 from model_archiver.model_packaging_utils import ModelExportUtils
 
+from envelopes._archive.reading import MANIFEST
 from envelopes._client.input_files import open_input
 from envelopes._core.settings import Settings
-from envelopes._packing import huggingface, store
-from envelopes._packing.archives import MANIFEST
+from envelopes._packing import huggingface, publishing
 from envelopes._packing.errors import PackError
 from envelopes._packing.plan import Findings, Plan
 from envelopes._packing.sources import HandlerSource, Kind, ModelSource, needs_a_handler
@@ -49,7 +49,7 @@ def pack(order: Order) -> tuple[Path, Findings]:
     """The store is touched only once all else has worked."""
     name = _checked_label("--name", _default_name(order) if order.name is None else order.name)
     version = _checked_label("--version", order.version)
-    store.place_for(order.store, name, version, order.force)
+    publishing.place_for(order.store, name, version, order.force)
     config = _config(order)
     samples = [open_input(argument) for argument in order.samples]
     with tempfile.TemporaryDirectory(prefix="envelopes-pack-") as temporary:
@@ -78,7 +78,7 @@ def pack(order: Order) -> tuple[Path, Findings]:
         (stage.folder / MANIFEST).unlink()  # the archiver writes it
         # Its command would copy everything again, through a shared temporary folder. Weights do not compress.
         ModelExportUtils.archive(temporary, name, str(stage.folder), manifest, "zip-store")
-        target = store.publish(scratch / f"{name}.mar", order.store, name, version, order.force)
+        target = publishing.publish(scratch / f"{name}.mar", order.store, name, version, order.force)
     imported = [f"The archive also holds {', '.join(stage.modules)}, which its code imports."] if stage.modules else []
     return target, findings._replace(notes=[*imported, *findings.notes])
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from model_archiver.model_packaging_utils import model_handlers
 
-from envelopes._packing.archives import MANIFEST
+from envelopes._archive.reading import MANIFEST
 from envelopes._packing.errors import PackError
 
 _HUB_ID = re.compile(

@@ -6,12 +6,16 @@ import inspect
 from collections.abc import Awaitable, Hashable, Sequence
 from typing import Any, Callable
 
+from envelopes._core.messages import error_reply
 from envelopes._worker.calls import Job
 from envelopes._worker.exchange import CallContext, Exchange
 from envelopes._worker.faults import FAULTS, logger
+from envelopes._worker.outlet import CallerLeft, direct_outlet
 
 # Runs an async handler's result to its end, in a worker that has no event loop.
 RunToEnd = Callable[[Awaitable[Any]], Any]
+
+_CALLER_LEFT = error_reply(503, "the caller has gone")
 
 
 def grouped(jobs: Sequence[Job], max_rows: int) -> list[list[Job]]:
@@ -33,6 +37,7 @@ class Batcher:
     """Makes the calls of one TorchServe batch."""
 
     def __init__(self, context: Any, retry_alone: bool, run_to_end: RunToEnd | None) -> None:
+        self._outlet = direct_outlet(context)
         self._context = CallContext(context)
         self._retry_alone = retry_alone
         self._run_to_end = run_to_end
@@ -40,6 +45,9 @@ class Batcher:
 
     async def call(self, jobs: Sequence[Job]) -> None:
         """Answers every job. Replies are written before the next call, which may reuse the handler's buffers."""
+        outlet = self._outlet
+        if outlet is not None and not (jobs := [job for job in jobs if not outlet.has_left(job.exchange.processor)]):
+            return
         calls = jobs[0].calls
         try:
             parts = await calls.run(jobs, self.invoke, self._may_retry)
@@ -55,6 +63,8 @@ class Batcher:
                     calls.finish(job, part)
                 except FAULTS as error:
                     self._fail(job, error, is_shared=False)
+                else:
+                    self.release(job.exchange)
             return
         # Out here the traceback is gone, and with it the tensors that may have exhausted memory.
         for job in jobs:
@@ -62,13 +72,28 @@ class Batcher:
             await self.call([job])
 
     async def invoke(self, function: Callable[[Any], Any], owners: Sequence[Exchange]) -> Any:
+        outlet, fault = self._outlet, None
+        if outlet is not None:
+            requests = [owner.processor for owner in owners]
+            outlet.begin_call(requests)
         try:
             result = function(self._context.indexed_by(owners))
             if type(result) in (list, dict) or not inspect.isawaitable(result):
                 return result
             return await result if self._run_to_end is None else self._run_to_end(result)
+        except BaseException as error:
+            fault = error
+            raise
         finally:
             self._context.restore()
+            if outlet is not None:
+                outlet.end_call(requests, fault)
+            del fault  # or this frame and the traceback would keep each other alive
+
+    def release(self, exchange: Exchange) -> None:
+        """Lets an answer leave ahead of its batch, where the host can take it."""
+        if self._outlet is not None:
+            exchange.processor.answer(exchange.body, self._outlet)
 
     def _may_retry(self) -> bool:
         return self._retry_alone and not self._context.has_streamed
@@ -79,5 +104,7 @@ class Batcher:
             job.exchange.forget_response()
         elif not self._context.has_streamed:
             job.exchange.forget_stream()
-        job.exchange.answer(job.calls.failure(job, error, is_shared))
+        has_left = isinstance(error, CallerLeft)
+        job.exchange.answer(_CALLER_LEFT if has_left else job.calls.failure(job, error, is_shared))
         self.failed.append(job.exchange)
+        self.release(job.exchange)

@@ -20,11 +20,14 @@ from envelopes._worker.tensor_calls import TensorCalls
 from envelopes._worker.warm_up import warm_up
 
 
-class SelfEnveloped:
+class SelfEnveloped(ABC):
     """A handler that brings its own envelope, and so must not be wrapped in a second one."""
 
+    @abstractmethod
+    def _only_calls_envelope(self, handle_fn: HandleFunction) -> bool: ...
 
-class PredictsTensors(SelfEnveloped, ABC):
+
+class PredictsTensors(SelfEnveloped):
     """What an envelope needs of a `TensorHandler`, to call it in place of the handler's own envelope."""
 
     @abstractmethod
@@ -32,9 +35,6 @@ class PredictsTensors(SelfEnveloped, ABC):
 
     @abstractmethod
     def _describe(self, rows: Any, context: Any) -> list[Any]: ...
-
-    @abstractmethod
-    def _only_calls_envelope(self, handle_fn: HandleFunction) -> bool: ...
 
 
 class Envelope:
@@ -95,6 +95,20 @@ class Envelope:
 
     def _has_built_in_parser(self) -> bool:
         return type(self).parse_input is Envelope.parse_input
+
+
+def is_enveloped(entry_point: HandleFunction) -> bool:
+    return isinstance(getattr(entry_point, "__self__", entry_point), (Envelope, SelfEnveloped))
+
+
+def reaches_envelope_directly(entry_point: HandleFunction) -> bool:
+    """Whether the results of `entry_point` are an envelope's own, which no code of the user's gets to see first."""
+    owner = getattr(entry_point, "__self__", entry_point)
+    if isinstance(owner, Envelope):
+        inner = owner._handle_fn
+        passes_on = isinstance(getattr(inner, "__self__", inner), SelfEnveloped)
+        return type(owner).handle is Envelope.handle and (not passes_on or reaches_envelope_directly(inner))
+    return isinstance(owner, SelfEnveloped) and owner._only_calls_envelope(entry_point)
 
 
 class OipEnvelope(Envelope):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 import sys
 import traceback
 from typing import Any
 
 from envelopes._core.errors import EnvelopeError, RequestError, ResultError, quote
-from envelopes._core.messages import JSON_HEADERS, Reply, error_reply
+from envelopes._core.messages import Reply, error_reply
+from envelopes._core.torchserve_errors import torchserve_error
 
 logger = logging.getLogger("envelopes")
 
@@ -45,8 +45,7 @@ def plain_fault_reply(error: BaseException, request_id: str, is_shared: bool) ->
         message = str(error)
     elif not is_shared:
         status, message = _prediction_exception(error) or (status, message)
-    body = json.dumps({"code": status, "type": "InternalServerException", "message": message}, indent=2)
-    return Reply(body.encode() + b"\n", JSON_HEADERS, status)
+    return torchserve_error(507 if status == 413 else status, message)  # the frontend's own habit
 
 
 def handler_status_reply(status: int, results: Any, phrase: str | None) -> Reply:

@@ -38,14 +38,10 @@ class PlainCalls:
         results = await invoke(
             partial(self._handle, detached(rows) if len(rows) > 1 else rows), [job.exchange for job in jobs]
         )
-        if not isinstance(results, list):
-            raise WrongCount("Invalid model predict output")
-        if len(results) != len(jobs):
-            raise WrongCount("number of batch response mismatched")
-        return results
+        return checked_results(results, len(jobs))
 
     def finish(self, job: Job, part: Any) -> None:
-        body = _serialised(part)
+        body = serialised(part)
         check_reply_size(body, self._model)
         job.exchange.answer_as_handler_did(body)
 
@@ -55,17 +51,23 @@ class PlainCalls:
         return plain_fault_reply(error, job.exchange.id, is_shared)
 
 
-def _serialised(result: Any) -> bytes:
+def checked_results(results: Any, count: int) -> list[Any]:
+    if not isinstance(results, list):
+        raise WrongCount("Invalid model predict output")
+    if len(results) != count:
+        raise WrongCount("number of batch response mismatched")
+    return results
+
+
+def serialised(result: Any) -> bytes:
     """The bytes that TorchServe would write. Left to it, one unwritable result would fail the whole batch."""
     if isinstance(result, (bytes, bytearray)):
         return bytes(result)
-    if isinstance(result, str):
-        return result.encode()
     if is_torch_tensor(result):
         file = io.BytesIO()
         sys.modules["torch"].save(result, file)
         return file.getvalue()
     try:
-        return json.dumps(result, indent=2).encode()
+        return (result if isinstance(result, str) else json.dumps(result, indent=2)).encode()
     except (TypeError, ValueError) as error:
         raise ResultError("Unsupported model output data type.") from error

@@ -59,6 +59,7 @@ class Service:
                 exchange.carry_trace_headers()
                 exchange.answer(fault_reply(fault, exchange.id))
                 batcher.failed.append(exchange)
+                batcher.release(exchange)
         for call in grouped(jobs, model.settings.max_call_rows):
             await batcher.call(call)
         if batcher.failed:

@@ -6,7 +6,7 @@ from typing import Any
 
 from envelopes._core.errors import ConfigError, quote
 from envelopes._worker.calls import HandleFunction
-from envelopes._worker.envelope import DIALECTS, Envelope, SelfEnveloped
+from envelopes._worker.envelope import DIALECTS, Envelope, SelfEnveloped, reaches_envelope_directly
 
 
 def wrap(handler: Any, dialect: str | type[Envelope] = "auto") -> HandleFunction:
@@ -30,6 +30,9 @@ class _Wrapped(SelfEnveloped):
         if self._envelope is None:
             self._envelope = self._load(context)
         return None if data is None else self._envelope.handle(data, context)
+
+    def _only_calls_envelope(self, handle_fn: HandleFunction) -> bool:
+        return self._envelope is not None and reaches_envelope_directly(self._envelope.handle)
 
     def _load(self, context: Any) -> Envelope:
         handler = self._handler() if isinstance(self._handler, type) else self._handler

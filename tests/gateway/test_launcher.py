@@ -9,7 +9,7 @@ import pytest
 from support.rig import SCRIPTS, archive, run_archiver
 
 from envelopes import Schema
-from envelopes._gateway.versions import version_order
+from envelopes._archive.versions import version_order
 from envelopes._launcher import configuration
 from envelopes._launcher.errors import LaunchError
 from envelopes._launcher.example import example_call

@@ -9,7 +9,7 @@ import torch
 from support.rig import SCRIPTS
 
 from envelopes import packed
-from envelopes._packing.archives import read_archive
+from envelopes._archive.reading import read_archive
 from envelopes.testing import LocalModel
 
 

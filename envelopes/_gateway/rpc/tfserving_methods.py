@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 from google.protobuf.json_format import ParseDict
 
+from envelopes._archive.versions import whole_number
 from envelopes._codecs.v2 import write_request
 from envelopes._core.errors import RequestError, quote
 from envelopes._core.tensor import Shape, Tensor
@@ -18,7 +19,6 @@ from envelopes._gateway.rpc.inference import exchange, only_response, workflow_b
 from envelopes._gateway.rpc.tfserving_messages import read_inputs, write_output
 from envelopes._gateway.rpc.tfserving_protos import MODEL_SERVICE, PREDICTION_SERVICE, SIGNATURES_TYPE_URL, messages
 from envelopes._gateway.service import SIGNATURE_NAME, Service, tfserving_version
-from envelopes._gateway.versions import whole_number
 
 _METADATA_FIELD = "signature_def"
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ts.model_loader import TsModelLoader
 
 from envelopes import packed
 from envelopes._client.inputs import request_body
@@ -24,7 +23,7 @@ from envelopes._packing.errors import PackError
 from envelopes._packing.plan import Findings, Plan
 from envelopes._packing.stage import HANDLER_FILE
 from envelopes._schema.schema import ARCHIVE_FILE, Schema
-from envelopes.testing import LocalModel
+from envelopes._worker.hosting import host_archive
 
 Call = Mapping[str, Tensor]
 
@@ -58,7 +57,8 @@ class Workbench:
 
     def load(self, handler_source: str) -> None:
         self.write(HANDLER_FILE, handler_source.encode())
-        self._model = _Unpacked(self.folder, self.plan)
+        gpu_id, plan = 0 if torch.cuda.is_available() else None, self.plan
+        self._host = host_archive(self.folder, plan.name, HANDLER_FILE, gpu_id=gpu_id, batch_size=plan.batch_size)
         logging.getLogger("envelopes").addHandler(self._last_fault)
 
     def load_packed(self, recipe: Mapping[str, Any]) -> None:
@@ -71,7 +71,7 @@ class Workbench:
 
     def declared_schema(self) -> Schema:
         """What the handler and model-config.yaml declare."""
-        reply = self._model.send(Message(b"{}", {**JSON_HEADERS, "describe": "True", DIALECT_HEADER: SCHEMA_QUERY}))
+        (reply,) = self._host.ask([Message(b"{}", {**JSON_HEADERS, "describe": "True", DIALECT_HEADER: SCHEMA_QUERY})])
         return Schema.from_json(reply.body) if reply.headers.get(DIALECT_HEADER) == SCHEMA_QUERY else Schema()
 
     def run(self, call: Call, parameters: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
@@ -84,7 +84,7 @@ class Workbench:
 
     def send(self, message: Message) -> Reply:
         self._last_fault.error = None
-        reply = self._model.send(message)
+        (reply,) = self._host.ask([message])
         if reply.status >= 400:
             cause = self._last_fault.error
             raise SampleFailed(explained(cause, self.folder) if cause else _error_text(reply), cause)
@@ -134,16 +134,3 @@ class _LastFault(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.error = sys.exc_info()[1] or self.error
-
-
-class _Unpacked(LocalModel):
-    def __init__(self, folder: Path, plan: Plan) -> None:
-        from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
-
-        metrics = MetricsCacheYamlImpl(str(Path(sys.modules["ts"].__path__[0], "configs", "metrics.yaml")))
-        metrics.initialize_cache()
-        gpu_id = 0 if torch.cuda.is_available() else None
-        service = TsModelLoader().load(
-            plan.name, str(folder), HANDLER_FILE, gpu_id, plan.batch_size, None, True, metrics
-        )
-        self._context, self._handle, self._batch_size = service.context, service._entry_point, plan.batch_size

@@ -8,8 +8,9 @@ import shutil
 import uuid
 from pathlib import Path
 
+from envelopes._archive.reading import read_archive
+from envelopes._archive.store import archives_in
 from envelopes._core.errors import ConfigError
-from envelopes._packing.archives import archives_in, read_archive
 from envelopes._packing.errors import PackError
 
 
