@@ -12,7 +12,8 @@ from envelopes._core.errors import ConfigError, quote
 
 SCHEMA_KEYS = ("inputs", "outputs")
 _VARIABLE_PREFIX = "ENVELOPES_"
-_SERVICE_LINK = re.compile(r"_(SERVICE_HOST|PORT(_.*)?)$")  # what Kubernetes sets for a service named envelopes
+# The commands' key, and what Kubernetes sets for a service named envelopes.
+_NO_SETTING = re.compile(r"^ENVELOPES_API_KEY$|_(SERVICE_HOST|PORT(_.*)?)$")
 _SWITCH_WORDS = {
     "true": True,
     "1": True,
@@ -57,7 +58,7 @@ class Settings:
                 raise ConfigError(f"envelope.{key} is not a setting{_suggestion(str(key), [*names, *SCHEMA_KEYS])}")
         for variable in environment:
             name = variable.removeprefix(_VARIABLE_PREFIX).lower()
-            if variable.startswith(_VARIABLE_PREFIX) and name not in names and not _SERVICE_LINK.search(variable):
+            if variable.startswith(_VARIABLE_PREFIX) and name not in names and not _NO_SETTING.search(variable):
                 raise ConfigError(f"{variable} is not a setting{_suggestion(name, names)}")
         return cls(**values)
 

@@ -20,6 +20,7 @@ from envelopes._dialects.sagemaker_inputs import TABLE_TYPES, is_readable, looks
 # A worker is not told the route, so the gateway names the route's dialect in this header.
 DIALECT_HEADER = "envelopes-dialect"
 SCHEMA_QUERY = "schema"  # as that header's value, with `describe: True`, asks for the model's schema
+PLAIN = "plain"  # as that header's value, hands the request to a row handler as with no envelope
 
 PARSERS = {"oip": oip.parse, "tfserving": tfserving.parse, "sagemaker": sagemaker.parse}
 _RENDERERS = {

@@ -9,7 +9,7 @@ from typing import Any, Callable
 from envelopes._core.errors import LimitError, RequestError
 from envelopes._core.limits import check_empty_shapes
 from envelopes._core.messages import Message, Request
-from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._dialects.auto import DIALECT_HEADER, PLAIN, SCHEMA_QUERY
 from envelopes._dialects.model import Model
 from envelopes._schema.enforcement import conforming_inputs
 from envelopes._worker.batcher import Batcher, RunToEnd, grouped
@@ -84,7 +84,7 @@ class Service:
 
     def _request(self, exchange: Exchange) -> Request | None:
         model = self._model
-        if model.takes_rows and exchange.is_workflow_step(model):
+        if model.takes_rows and (exchange.headers.get(DIALECT_HEADER) == PLAIN or exchange.is_workflow_step(model)):
             return None
         may_pass = self._passes_the_unreadable and DIALECT_HEADER not in exchange.headers
         if may_pass and exchange.is_form():

@@ -16,6 +16,7 @@ from envelopes._core.messages import Request
 from envelopes._core.results import columns_if_table, json_tensor, output_name, result_tensor
 from envelopes._core.tensor import NO_PARAMETERS, Outputs, Tensor, is_array, trusted_tensor
 from envelopes._dialects.model import Model
+from envelopes._dialects.notes import NOTES
 from envelopes._worker.calls import Invoke, Job, WrongCount
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.replies import DialectCalls, FormatOutput
@@ -60,6 +61,8 @@ class TensorCalls(DialectCalls):
 
     def outputs(self, job: Job, part: Any) -> Outputs[Tensor]:
         is_document = self._model.gives.is_document
+        if not NOTES.isdisjoint(part):
+            part = Outputs({name: value for name, value in part.items() if name not in NOTES}, part.parameters)
         for name, value in part.items():
             if type(value) is not Tensor or value.name != name:
                 is_json = is_document and not is_array(value)

@@ -178,3 +178,19 @@ def test_an_argument_with_a_default_is_not_taken_for_the_parameters():
 def test_a_list_of_whole_batches_is_not_sliced(named):
     heads = predicting(lambda inputs, _: named([inputs["x"] + 1, inputs["x"] * 2]))
     LocalModel(heads, config={"batchSize": 2}).assert_same_in_batch([{"x": X}, {"x": 100 * X}])
+
+
+def test_notes_are_in_no_reply():
+    def predict(inputs, _):
+        rows = len(inputs["x"])
+        return {**inputs, "envelopes.prompt_tokens": np.arange(rows), "envelopes.finish_reason": ["stop"] * rows}
+
+    model = LocalModel(predicting(predict), config={"batchSize": 2})
+    first, second = model.send_batch([row(), message({"instances": [{"x": [1.5, 2]}]})])
+    assert ([output["name"] for output in outputs(first)], second.json()) == (["x"], {"predictions": [[1.5, 2]]})
+
+
+def test_the_plain_route_is_for_row_handlers_only():
+    sent = row(headers={"envelopes-dialect": "plain"})
+    assert data(LocalModel(Echo).send(sent)) == [1, 1]
+    assert LocalModel(lambda rows, _: rows and [rows[0]["body"]]).send(sent).body == sent.body
