@@ -24,6 +24,7 @@ EXTRAS["test"] = [
     *EXTRAS["all"],
     "pytest",
     "hypothesis",
+    "grpcio-tools",
     "pandas",
     "torch-workflow-archiver",
     "tritonclient[http,grpc]",
@@ -40,7 +41,7 @@ setup(
     python_requires=">=3.9",
     packages=[*find_packages(include=["envelopes", "envelopes.*"]), HOOKS_PACKAGE],
     package_dir={HOOKS_PACKAGE: "torchserve_hooks"},
-    package_data={"": ["py.typed"]},
+    package_data={"": ["py.typed"], "envelopes._gateway.rpc": ["proto/*"]},
     install_requires=[
         "numpy>=1.23.5",
         "ml-dtypes>=0.3",

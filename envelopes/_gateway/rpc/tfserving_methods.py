@@ -62,7 +62,7 @@ async def _get_model_metadata(service: Service, request: Any, context: Any, call
         if field != _METADATA_FIELD:
             raise RequestError(f'metadata field {quote(field)} is not supported; only "{_METADATA_FIELD}" is')
     signatures = ParseDict(await service.signatures(servable), messages.SignatureDefMap())
-    packed = messages.Packed(type_url=SIGNATURES_TYPE_URL, value=signatures.SerializeToString())
+    packed = {"type_url": SIGNATURES_TYPE_URL, "value": signatures.SerializeToString()}
     return messages.GetModelMetadataResponse(model_spec=_model_spec(servable), metadata={_METADATA_FIELD: packed})
 
 

@@ -102,7 +102,7 @@ def _typed_as_raw(tensor: Any) -> Buffer:
 def _read_parameters(parameters: Any) -> dict[str, Any]:
     if not parameters:
         return {}
-    return {key: getattr(one, choice) for key, one in parameters.items() if (choice := one.WhichOneof("choice"))}
+    return {key: value for key, one in parameters.items() for _, value in one.ListFields()}
 
 
 def _write_parameters(field: Any, parameters: Parameters) -> None:

@@ -27,12 +27,12 @@ from envelopes._gateway.service import SERVER_METADATA, Service
 
 def handlers(service: Service) -> list[Any]:
     methods = {
-        "ServerLive": unary(service, _server_live, messages.Empty),
-        "ServerReady": unary(service, _server_ready, messages.Empty),
-        "ServerMetadata": unary(service, _server_metadata, messages.Empty),
-        "ModelReady": unary(service, _model_ready, messages.ModelRequest),
-        "ModelMetadata": unary(service, _model_metadata, messages.ModelRequest, "ModelMetadata"),
-        "ModelConfig": unary(service, _model_config, messages.ModelRequest, "ModelConfig"),
+        "ServerLive": unary(service, _server_live, messages.ServerLiveRequest),
+        "ServerReady": unary(service, _server_ready, messages.ServerReadyRequest),
+        "ServerMetadata": unary(service, _server_metadata, messages.ServerMetadataRequest),
+        "ModelReady": unary(service, _model_ready, messages.ModelReadyRequest),
+        "ModelMetadata": unary(service, _model_metadata, messages.ModelMetadataRequest, "ModelMetadata"),
+        "ModelConfig": unary(service, _model_config, messages.ModelConfigRequest, "ModelConfig"),
         "ModelInfer": unary(service, _model_infer, messages.ModelInferRequest, "ModelInfer"),
         "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(partial(_model_stream_infer, service)),
     }
@@ -44,7 +44,7 @@ async def _server_live(service: Service, request: Any, context: Any, call: Call)
 
 
 async def _server_ready(service: Service, request: Any, context: Any, call: Call) -> Any:
-    return messages.ReadyResponse(ready=await service.why_not_ready() is None)
+    return messages.ServerReadyResponse(ready=await service.why_not_ready() is None)
 
 
 async def _server_metadata(service: Service, request: Any, context: Any, call: Call) -> Any:
@@ -54,9 +54,9 @@ async def _server_metadata(service: Service, request: Any, context: Any, call: C
 async def _model_ready(service: Service, request: Any, context: Any, call: Call) -> Any:
     """As in Triton, an unknown model is not ready, rather than an error."""
     try:
-        return messages.ReadyResponse(ready=(await service.find(call, request.name, request.version)).is_ready)
+        return messages.ModelReadyResponse(ready=(await service.find(call, request.name, request.version)).is_ready)
     except Refusal:
-        return messages.ReadyResponse(ready=False)
+        return messages.ModelReadyResponse(ready=False)
 
 
 async def _model_metadata(service: Service, request: Any, context: Any, call: Call) -> Any:
