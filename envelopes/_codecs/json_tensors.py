@@ -13,7 +13,7 @@ from envelopes._core.limits import check_input_count, check_row_count
 from envelopes._core.results import json_tensor
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import NO_PARAMETERS, Tensor, holds_json, trusted_tensor
-from envelopes._core.values import decode_base64, to_array
+from envelopes._core.values import decode_base64, text_count, to_array
 from envelopes._schema.enforcement import check_input_names
 from envelopes._schema.signature import Signature
 
@@ -123,6 +123,7 @@ def describe_shapes(outputs: Mapping[str, Tensor]) -> str:
 
 def _read_tensor(name: str, value: Any, takes: Signature, limits: Settings) -> Tensor:
     datatype = takes.datatype_of(name)
+    check_row_count(text_count(value), limits)
     try:
         if datatype is not None and datatype not in DTYPES:
             raise Misfit(f"{datatype} travels in v2's binary form only")

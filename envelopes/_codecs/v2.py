@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from envelopes._codecs.v2_framing import read_frame, write_frame
 from envelopes._codecs.v2_tensors import (
     ENTRY_KEYS,
+    NO_BINARY,
     UNLIMITED,
     BinarySection,
     read_parameters,
@@ -53,7 +54,8 @@ def read_request(
     entries = document.get("inputs") if type(document) is dict else None
     if type(entries) is not list or not entries:
         raise RequestError('a v2 request is a JSON object whose "inputs" is a list of one or more tensors')
-    check_input_count(len(entries), limits)
+    if len(entries) > 1:
+        check_input_count(len(entries), limits)
     request_id = document.get("id")
     if request_id is not None and type(request_id) is not str:
         raise RequestError(f"id must be a string, not {quote(detached(request_id))}")
@@ -71,10 +73,10 @@ def read_request(
             raise RequestError(str(problem)) from None
     inputs = _read_tensors(entries, "input", binary, limits, opaque)
     extra_keys: Any = EMPTY
-    if not all(map(ENTRY_KEYS.issuperset, entries)):
-        extra_keys = {
-            entry["name"]: {key: detached(entry[key]) for key in entry if key not in ENTRY_KEYS} for entry in entries
-        }
+    for entry in entries:
+        if not ENTRY_KEYS.issuperset(entry):
+            extra_keys = {one["name"]: _extra_keys(one) for one in entries}
+            break
     return InferenceRequest(request_id or None, inputs, extra_keys, parameters, wanted, binary_output)
 
 
@@ -86,7 +88,10 @@ def write_response(
     stock: bool = False,
     sagemaker: bool = False,
 ) -> tuple[bytes, Mapping[str, str]]:
-    """`head` has the id and the model's name and version. Each output comes with whether to send it in binary."""
+    """`head` has the id and the model's name and version, and is added to.
+
+    Each output comes with whether to send it in binary.
+    """
     binary: list[Buffer] = []
     entries = []
     for tensor, is_binary in outputs:
@@ -95,8 +100,9 @@ def write_response(
             entry["shape"] = [tensor.size]
         entries.append(entry)
     if parameters:
-        head = {**head, "parameters": dict(parameters)}
-    return write_frame({**head, "outputs": entries}, binary, sagemaker)
+        head["parameters"] = dict(parameters)
+    head["outputs"] = entries
+    return write_frame(head, binary, sagemaker)
 
 
 def write_request(
@@ -142,9 +148,16 @@ def _read_tensors(
         if tensor.name in tensors:
             raise RequestError(f"{role} {quote(tensor.name)} is given twice")
         tensors[tensor.name] = tensor
-    if binary.unclaimed:
-        raise RequestError(f"{binary.unclaimed:,} bytes after the JSON are in no {role}'s binary_data_size")
+    if binary is not NO_BINARY and binary.unclaimed:
+        raise RequestError(
+            f"{binary.unclaimed:,} bytes after the JSON are in no {role}'s binary_data_size; "
+            "check those, and Inference-Header-Content-Length"
+        )
     return tensors
+
+
+def _extra_keys(entry: dict[str, Any]) -> dict[str, Any]:
+    return {key: detached(value) for key, value in entry.items() if key not in ENTRY_KEYS}
 
 
 def _read_wanted(entries: Any, binary_output: bool) -> list[WantedOutput]:

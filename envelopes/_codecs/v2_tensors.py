@@ -16,7 +16,7 @@ from envelopes._core.limits import check_empty_shapes, check_row_count
 from envelopes._core.raw import Buffer, read_raw, write_raw
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import NO_PARAMETERS, Parameters, Shape, Tensor, holds_json, trusted_tensor
-from envelopes._core.values import decode_base64, to_array
+from envelopes._core.values import decode_base64, flat_numbers, text_count, to_array
 
 ENTRY_KEYS = frozenset({"name", "shape", "datatype", "data", "parameters"})
 UNLIMITED = Settings(max_request_bytes=2**62, max_inputs=2**62, max_rows=2**62)
@@ -42,7 +42,10 @@ class BinarySection:
         if self._data is None and size:
             raise Misfit("it has a binary_data_size, but there is no Inference-Header-Content-Length header")
         if size > self.unclaimed:
-            raise Misfit(f"binary_data_size is {quote(size)}, but only {self.unclaimed:,} bytes are left in the body")
+            raise Misfit(
+                f"binary_data_size is {quote(size)}, but only {self.unclaimed:,} bytes are left in the body; "
+                "check it, and Inference-Header-Content-Length"
+            )
         self._position += size
         return (self._data or memoryview(b""))[self._position - size : self._position]
 
@@ -75,15 +78,19 @@ def read_tensor(
         raise RequestError(
             f"each of {role}s must be an object with name, shape, datatype and data, not {quote(detached(entry))}"
         )
-    name = entry.get("name")
+    name, datatype, data, sizes = entry.get("name"), entry.get("datatype"), entry.get("data"), entry.get("shape")
+    if type(data) is list:
+        if type(name) is str and name and type(datatype) is str and type(sizes) is list and "parameters" not in entry:
+            numbers = flat_numbers(data, sizes, datatype)
+            if numbers is not None:
+                return trusted_tensor(name, numbers, datatype, NO_PARAMETERS, True)
+        check_row_count(text_count(data), limits)
     if type(name) is not str or not name:
         raise RequestError(f"each of {role}s needs a name that is a string, not {quote(detached(name))}")
     try:
-        datatype = entry.get("datatype")
         if type(datatype) is not str or datatype not in DTYPES:
             datatype = _unusual_datatype(datatype, opaque)
-        shape = _read_shape(entry.get("shape"))
-        data = entry.get("data")
+        shape = _read_shape(sizes)
         parameters: Any = entry.get("parameters")
         if parameters is None:
             parameters = NO_PARAMETERS
@@ -92,7 +99,7 @@ def read_tensor(
             refuse_shared_memory(parameters)
         is_text = "binary_data_size" not in parameters
         if is_text:
-            array = _from_json(data, datatype, limits)
+            array = _from_json(data, datatype)
         else:
             if data is not None and data != []:
                 raise Misfit("it has both data and a binary_data_size")
@@ -103,7 +110,7 @@ def read_tensor(
         if datatype == "BYTES":
             check_row_count(array.size, limits)
         if array.shape != shape:
-            array = _reshaped(name, array, shape, entry["shape"] == -1, limits)
+            array = _reshaped(name, array, shape, sizes == -1, limits)
         if datatype == "BYTES" and parameters.get("content_type") == "base64":
             del parameters["content_type"]
             array, is_text = bytes_array([decode_base64(element) for element in array.flat], array.shape), False
@@ -129,7 +136,8 @@ def write_tensor(tensor: Tensor, binary: list[Buffer] | None, inline_objects: bo
             entry["data"] = [base64.b64encode(element).decode() for element in elements]
             parameters = {**parameters, "content_type": "base64"}
     elif tensor.datatype in DTYPES:
-        entry["data"] = writable(tensor.numpy().ravel())
+        flat = tensor.numpy().ravel()
+        entry["data"] = writable(flat) if tensor.datatype in ("FP16", "BF16") else flat
     else:
         raise RequestError(
             f"{quote(tensor.name)} is {tensor.datatype}, which travels in binary only; set binary_data_output"
@@ -168,13 +176,11 @@ def _read_shape(shape: Any) -> Shape:
     return tuple(shape)
 
 
-def _from_json(data: Any, datatype: str, limits: Settings) -> Array:
+def _from_json(data: Any, datatype: str) -> Array:
     if datatype not in DTYPES:
         raise Misfit(f"{datatype} travels in binary only; send it with a binary_data_size")
     if data is None:
         raise Misfit("it has no data")
-    if datatype == "BYTES" and type(data) is list:
-        check_row_count(len(data), limits)
     return to_array(data, datatype)
 
 

@@ -13,6 +13,7 @@ from envelopes._core.errors import quote
 Array = NDArray[Any]
 
 MAX_RANK = 32
+EXACT_FLOATS = 2.0**53  # from here on, a Python float no longer tells one whole number from the next
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("bool"),
     "UINT8": np.dtype("uint8"),

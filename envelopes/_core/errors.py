@@ -38,6 +38,7 @@ class LimitError(RequestError):
         super().__init__(
             f"{what} is past the limit of {limit:,}" + (f" (setting envelope.{setting})" if setting else "")
         )
+        self.setting = setting
 
 
 class UnsupportedMedia(RequestError):

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import json
 import threading
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from envelopes._core.datatypes import MAX_RANK, Array
+from envelopes._core.datatypes import EXACT_FLOATS, MAX_RANK, Array
 from envelopes._core.errors import LimitError, RequestError
 
 try:
@@ -26,7 +27,6 @@ _SATURATED = 0xFFFFFF  # simdjson counts no further, and pysimdjson overruns the
 _MAX_CONTAINERS = 1 << 22  # each is 3 bytes of a body, and up to 100 in Python
 _MAX_WALKED_KEYS = 64  # looking a key up is a linear scan
 _MAX_WALKED_OBJECTS = 4096
-_EXACT_FLOATS = 2.0**53
 
 _this_thread = threading.local()
 
@@ -56,7 +56,7 @@ class NumberBlock:
             floats = np.frombuffer(self._source.as_buffer(of_type="d"), np.float64)
         except TypeError:
             return None
-        return floats.reshape(self.shape) if floats.min() > -_EXACT_FLOATS and floats.max() < _EXACT_FLOATS else None
+        return floats.reshape(self.shape) if floats.min() > -EXACT_FLOATS and floats.max() < EXACT_FLOATS else None
 
     def tolist(self) -> list[Any]:
         if self.shape[-1] >= _SATURATED:
@@ -67,7 +67,12 @@ class NumberBlock:
 
 def read_json(body: bytes | bytearray, lazy: bool = False) -> Any:
     """The document in `body`. If `lazy`, a `NumberBlock` may stand for any list of numbers in it."""
-    if len(body) > _MAX_CONTAINERS and not (_has_at_most(body, b"[", 4096) and _has_at_most(body, b"{", 4096)):
+    if len(body) < LAZY_BYTES:
+        try:
+            return _this_thread.parser.parse(body, True) if simdjson is not None else json.loads(body)
+        except (AttributeError, ValueError, RuntimeError):
+            pass  # the way below makes a parser, tries the reference, and words the error
+    if len(body) > _MAX_CONTAINERS and not (has_at_most(body, b"[", 4096) and has_at_most(body, b"{", 4096)):
         if body.count(b"[") + body.count(b"{") > _MAX_CONTAINERS:
             raise LimitError("the count of arrays and objects in the JSON", None, _MAX_CONTAINERS)
     if simdjson is not None:
@@ -89,6 +94,18 @@ def read_json(body: bytes | bytearray, lazy: bool = False) -> Any:
         raise RequestError(
             f"the body is not valid JSON: {error}" if body else "the body is empty; expected JSON"
         ) from None
+
+
+def read_json_exactly(body: bytes | bytearray) -> Any:
+    """As `json.loads`, but a whole number that is too long for a float is an integer, however it is written."""
+    return json.loads(body, parse_float=exact_number)
+
+
+def exact_number(text: str) -> int | float:
+    number = float(text)
+    if EXACT_FLOATS <= abs(number) <= 2.0**64 and Decimal(text) == int(Decimal(text)):
+        return int(Decimal(text))
+    return number
 
 
 def detached(value: Any) -> Any:
@@ -133,7 +150,7 @@ class _Walk:
 
     def document(self, body: bytes | bytearray) -> Any:
         document = self._value(_parse(body, False))
-        if not _has_at_most(body, b"[", self._arrays):
+        if not has_at_most(body, b"[", self._arrays):
             raise _Irregular
         return document
 
@@ -179,7 +196,7 @@ class _Walk:
             self._count_even_nesting(item, deeper)
 
 
-def _has_at_most(body: bytes | bytearray, byte: bytes, count: int) -> bool:
+def has_at_most(body: bytes | bytearray, byte: bytes, count: int) -> bool:
     if count * 256 > len(body):
         return body.count(byte) <= count
     position = -1

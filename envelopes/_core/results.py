@@ -26,10 +26,18 @@ def result_tensor(name: str, result: Any) -> Tensor:
     return _regular_tensor(name, result) or json_tensor(name, [result], ())
 
 
-def stacked_tensor(name: str, results: Sequence[Any], shape: Shape) -> Tensor:
-    """One result for each element of `shape`, as a tensor of that shape followed by the shape of one result."""
+def stacked_tensor(name: str, results: Sequence[Any], shape: Shape | None) -> Tensor:
+    """A row handler's results, one for each element of `shape`, as a tensor of that shape and then a result's own.
+
+    With no `shape` there is one result. An empty list, unlike an empty array, has no datatype or rank to go by. It
+    becomes JSON text, which is what a detector's list is whenever it has found something.
+    """
     if not results:
-        return trusted_tensor(name, bytes_array([], shape), "BYTES")
+        return trusted_tensor(name, bytes_array([], shape or ()), "BYTES")
+    if all(isinstance(result, (list, tuple)) and not result for result in results):
+        return json_tensor(name, results, shape or ())
+    if shape is None:
+        return result_tensor(name, results[0])
     stacked = _regular_tensor(name, list(results))
     if stacked is None or len(shape) + len(stacked.shape) - 1 > MAX_RANK:
         return json_tensor(name, results, shape)

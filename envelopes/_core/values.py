@@ -5,13 +5,23 @@ from __future__ import annotations
 import base64
 import math
 import struct
-from decimal import Decimal
+from functools import lru_cache
 from itertools import chain
 from typing import Any, Callable
 
 import numpy as np
 
-from envelopes._core.datatypes import DTYPES, FLOATS, INTEGER_RANGES, MAX_RANK, Array, Misfit, bytes_array, convert
+from envelopes._core.datatypes import (
+    DTYPES,
+    EXACT_FLOATS,
+    FLOATS,
+    INTEGER_RANGES,
+    MAX_RANK,
+    Array,
+    Misfit,
+    bytes_array,
+    convert,
+)
 from envelopes._core.json_reader import NumberBlock, detached
 
 _NULL = type(None)
@@ -23,6 +33,10 @@ _STRUCT_CODES = {
     **{"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q"},
     **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q", "FP32": "f", "FP64": "d"},
 }
+
+
+class RoundedNumber(Misfit):
+    """An integer was written as a float, and is so long that reading it may have changed its last digits."""
 
 
 def to_array(data: Any, datatype: str | None) -> Array:
@@ -51,6 +65,38 @@ def to_array(data: Any, datatype: str | None) -> Array:
     if not (datatype == "BOOL" and kinds == {bool}):
         values = _each(_as_bool if datatype == "BOOL" else _as_integer, values, datatype)
     return np.array(values, DTYPES[datatype]).reshape(shape)
+
+
+def flat_numbers(values: list[Any], shape: list[Any], datatype: str) -> Array | None:
+    """The short way for what most small requests hold: a flat list of numbers that fills `shape`. Else None."""
+    if datatype not in _STRUCT_CODES or len(shape) > MAX_RANK or not _NUMBERS.issuperset(map(type, values)):
+        return None
+    try:
+        # `pack` checks the count, the ranges, and that no float stands for an integer.
+        return np.ndarray(shape, DTYPES[datatype], bytearray(_packer(datatype, *shape)(*values)))
+    except (struct.error, OverflowError, TypeError, ValueError):
+        return None
+
+
+@lru_cache(maxsize=256, typed=True)
+def _packer(datatype: str, *shape: Any) -> Callable[..., bytes]:
+    if not all(type(size) is int and size > 0 for size in shape):
+        raise TypeError("the shape is not plain")
+    return struct.Struct(f"={math.prod(shape)}{_STRUCT_CODES[datatype]}").pack
+
+
+def text_count(value: Any) -> int:
+    """How many elements nested lists have, if they start with a string. It costs far less than converting them."""
+    lists = [value]
+    for _ in range(MAX_RANK):
+        if not all(type(one) is list for one in lists) or not lists[0]:
+            break
+        if type(lists[0][0]) is str:
+            return sum(map(len, lists))
+        if type(lists[0][0]) is not list:
+            break
+        lists = list(chain.from_iterable(lists))
+    return 0
 
 
 def is_list(value: Any) -> bool:
@@ -113,7 +159,7 @@ def _each(read: Callable[[Any, str], Any], values: list[Any], datatype: str) -> 
         for value in values:
             checked.append(read(value, datatype))
     except Misfit as problem:
-        raise Misfit.at(len(checked), detached(value), str(problem)) from None
+        raise type(problem).at(len(checked), detached(value), str(problem)) from None
     return checked
 
 
@@ -149,9 +195,8 @@ def _as_integer(value: Any, datatype: str) -> int:
     if type(value) not in _NUMBERS or (type(value) is float and not value.is_integer()):
         raise Misfit(f"is not a whole number, as {datatype} needs")
     low, high = INTEGER_RANGES[datatype]
+    if type(value) is float and abs(value) >= EXACT_FLOATS and float(low) <= value <= float(high):
+        raise RoundedNumber("has too many digits for a float; write it without a decimal point or exponent")
     if not low <= value <= high:
         raise Misfit(f"overflows {datatype}")
-    # 1e18 is exact, but 9007199254740993.0 has lost its last digit by the time that it gets here.
-    if type(value) is float and abs(value) >= 2**53 and Decimal(f"{value:.15g}") != Decimal(value):
-        raise Misfit("has too many digits for a float; write it without a decimal point or exponent")
     return int(value)

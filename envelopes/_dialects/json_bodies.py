@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER
+from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER, read_unframed
 from envelopes._core.compression import decompressed, is_zlib
 from envelopes._core.errors import UnsupportedMedia, quote
-from envelopes._core.json_reader import read_json
 from envelopes._core.messages import JSON, OCTET_STREAM, Decoded, Message
 from envelopes._dialects.model import Model
 
@@ -37,4 +36,4 @@ def json_message(message: Message, model: Model) -> Message:
 
 def lazy_document(message: Message) -> Any:
     content = message.content
-    return content.document if isinstance(content, Decoded) else read_json(content, lazy=True)
+    return content.document if isinstance(content, Decoded) else read_unframed(content)

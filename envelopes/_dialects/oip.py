@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from envelopes._codecs import v2
 from envelopes._codecs.classification import top_classes
-from envelopes._codecs.v2_framing import SAGEMAKER_BINARY, read_frame
+from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY, raw_frame, read_frame
 from envelopes._codecs.v2_tensors import BinarySection
 from envelopes._core.errors import RequestError, quote
 from envelopes._core.media import acceptable
@@ -25,8 +26,11 @@ class ReplyOptions(NamedTuple):
 
 
 def parse(message: Message, model: Model) -> Request:
+    if message.headers.get(JSON_LENGTH_HEADER) == "0":
+        return from_frame(*raw_frame(message.body, model.takes.specs), message, model)
     message = json_message(message, model)
-    return from_frame(*read_frame(message), message, model)
+    document, binary = read_frame(message)
+    return from_frame(document, binary, message, model)
 
 
 def is_request(document: Any) -> bool:
@@ -54,14 +58,14 @@ def from_frame(document: Any, binary: BinarySection, message: Message, model: Mo
 
 
 def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
-    options: ReplyOptions = request.reply_options
-    if options.wanted:
-        chosen = [(_wanted_tensor(outputs, wanted), wanted.binary) for wanted in options.wanted]
+    request_id, wanted, binary_output, sagemaker_framing = request.reply_options
+    if wanted:
+        chosen: Iterable[tuple[Tensor, bool]] = [(_wanted_tensor(outputs, one), one.binary) for one in wanted]
     else:
-        chosen = [(tensor, options.binary_output) for tensor in outputs.values()]
-    head = {"id": options.id, "model_name": model.name, "model_version": model.version}
+        chosen = zip(outputs.values(), repeat(binary_output))
+    head = {"id": request_id, "model_name": model.name, "model_version": model.version}
     body, headers = v2.write_response(
-        head, chosen, outputs.parameters, stock=model.settings.stock, sagemaker=options.sagemaker_framing
+        head, chosen, outputs.parameters, stock=model.settings.stock, sagemaker=sagemaker_framing
     )
     return Reply(body, headers)
 

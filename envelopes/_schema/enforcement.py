@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
+
+import numpy as np
 
 from envelopes._core.datatypes import DTYPES, Misfit, convert
 from envelopes._core.errors import RequestError, ResultError, quote
+from envelopes._core.results import json_tensor
 from envelopes._core.tensor import Outputs, Tensor, holds_json, with_array
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
@@ -22,16 +26,13 @@ def check_input_names(names: Collection[str], takes: Signature) -> None:
 
 def conforming_inputs(inputs: Mapping[str, Tensor], takes: Signature) -> dict[str, Tensor]:
     """`inputs` in the schema's order and datatypes."""
-    check_input_names(inputs, takes)
+    if inputs.keys() != takes.by_name.keys():
+        check_input_names(inputs, takes)
     conforming = {}
     for spec in takes.specs:
         tensor = inputs[spec.name]
         if not spec.fits(tensor.shape):
-            # v2 clients send a scalar as [1], since Triton has no empty shape, and others one text as no list.
-            is_lone_text = spec.datatype == "BYTES" and not tensor.shape and spec.fits((1,))
-            if not is_lone_text and (spec.shape or tensor.shape != (1,) or spec.is_opaque):
-                raise RequestError(f"input {quote(spec.name)} has shape {list(tensor.shape)}; the model expects {spec}")
-            tensor = with_array(tensor, tensor.numpy().reshape((1,) if is_lone_text else ()))
+            tensor = _reshaped_input(tensor, spec)
         try:
             conforming[spec.name] = _converted(tensor, spec)
         except Misfit as problem:
@@ -43,13 +44,49 @@ def conforming_outputs(outputs: Outputs[Tensor], gives: Signature) -> Outputs[Te
     conforming = Outputs(outputs, outputs.parameters)
     for name, tensor in outputs.items():
         spec = gives.by_name.get(name)
-        if spec is None or spec.datatype == tensor.datatype:
+        if spec is None:
+            continue
+        if len(tensor.shape) != len(spec.shape) and not spec.is_opaque:
+            conforming[name] = tensor = _in_declared_rank(tensor, spec)
+        if spec.datatype == tensor.datatype:
             continue
         try:
             conforming[name] = _opaque(tensor, spec) if spec.is_opaque else _converted(tensor, spec)
         except Misfit as problem:
             raise ResultError(f"output {quote(name)} does not fit its schema, {spec}: {problem}") from None
     return conforming
+
+
+def _reshaped_input(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    """Mends the shapes that clients give for want of a better one, and refuses any other."""
+    shape = tensor.shape
+    if not shape and spec.datatype == "BYTES":
+        shape = (1,)  # one text, in no list
+    elif len(shape) <= 2 and shape[-1:] == (1,) and not spec.is_opaque:
+        shape = shape[:-1]  # Triton has no empty shape for a scalar, and MLServer sends a column as [N, 1]
+    if not spec.fits(shape):
+        raise RequestError(f"input {quote(spec.name)} has shape {list(tensor.shape)}; the model expects {spec}")
+    return with_array(tensor, tensor.numpy().reshape(shape))
+
+
+def _in_declared_rank(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    """The rank of a list depends on what is in it, so for lists whose length varies the schema decides.
+
+    No boxes are `[0, 4]` where boxes are `[-1, 4]`. Where a row's list is declared as one BYTES element, it is JSON
+    text even when it is empty, or happens to be as long as the other rows' lists.
+    """
+    rank, shape = len(spec.shape), tensor.shape
+    if len(shape) > rank:
+        if spec.datatype != "BYTES" or tensor.datatype not in DTYPES or (tensor.datatype == "BYTES" and tensor.size):
+            return tensor
+        lists = tensor.numpy().reshape(math.prod(shape[:rank]), *shape[rank:])
+        return json_tensor(tensor.name, list(lists), shape[:rank])
+    if holds_json(tensor) and all(element == b"[]" for element in tensor.numpy().flat):
+        shape = (*shape, 0)
+    elif tensor.size:
+        return tensor
+    missing = [max(size, 0) for size in spec.shape[len(shape) :]]
+    return Tensor(tensor.name, np.empty((*shape, *missing), DTYPES[spec.datatype]))
 
 
 def _converted(tensor: Tensor, spec: TensorSpec) -> Tensor:

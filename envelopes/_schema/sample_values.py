@@ -19,6 +19,8 @@ from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
 from envelopes._schema.translator import Translator
 
+NOTE_PREFIX = "envelopes."  # of what a handler returns for the dialects alone, such as its counts of tokens
+
 
 class Sample(NamedTuple):
     tensors: dict[str, Tensor]
@@ -63,6 +65,8 @@ def read_sample(sample: Any, lone_name: str) -> Sample:
 def signature_of(sample: Any, direction: str, translator: Translator | None) -> tuple[Signature, dict[str, Tensor]]:
     if sample is None:
         return Signature(), {}
+    if direction == "output" and isinstance(sample, Mapping):
+        sample = {name: value for name, value in sample.items() if not str(name).startswith(NOTE_PREFIX)}
     try:
         tensors, media_type, kind = read_sample(sample, f"{direction}-0")
     except (TypeError, ValueError, ResultError) as error:

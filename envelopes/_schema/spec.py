@@ -58,7 +58,12 @@ class TensorSpec:
         return self.datatype not in DTYPES
 
     def fits(self, shape: Shape) -> bool:
-        return len(shape) == len(self.shape) and all(want in (-1, size) for want, size in zip(self.shape, shape))
+        if len(shape) != len(self.shape):
+            return False
+        for want, size in zip(self.shape, shape):  # noqa: SIM110, since this runs for every request and `all` is slower
+            if want != size and want != -1:
+                return False
+        return True
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.datatype} {list(self.shape)})"

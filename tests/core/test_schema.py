@@ -173,3 +173,34 @@ def test_a_row_handler_is_warmed_up_with_the_samples_own_type(sample):
     handler.schema = Schema.from_json(Schema.from_samples(sample).to_json())
     LocalModel(handler)
     assert seen == [sample]
+
+
+@pytest.mark.parametrize(
+    ("datatype", "shape", "result", "expected"),
+    [
+        (None, None, [], entry("x", ["[]"], [1], "BYTES")),
+        ("BYTES", [-1], [], entry("x", ["[]"], [1], "BYTES")),
+        ("BYTES", [-1], [[1, 2]], entry("x", ["[[1,2]]"], [1], "BYTES")),
+        ("BYTES", [-1], np.zeros((0, 4)), entry("x", ["[]"], [1], "BYTES")),
+        ("BYTES", [-1, -1], [], entry("x", [], [1, 0], "BYTES")),
+        ("INT32", [-1, -1], [], entry("x", [], [1, 0], "INT32")),
+        ("FP32", [-1, -1, 4], [], entry("x", [], [1, 0, 4], "FP32")),
+        ("FP32", [-1, -1, 4], torch.empty(0), entry("x", [], [1, 0, 4], "FP32")),
+    ],
+)
+def test_a_detector_answers_in_one_form_whatever_it_finds(datatype, shape, result, expected):
+    declared = {"outputs": [{"name": "x", "datatype": datatype, "shape": shape}]} if datatype else {}
+    model = LocalModel(per_row(lambda row: result), config={"envelope": declared})
+    (output,) = outputs(model.send(v2(entry("x", ["picture"], datatype="BYTES"))))
+    assert {key: output[key] for key in expected} == expected
+
+
+def test_a_tensor_handlers_empty_list_takes_the_declared_rank():
+    schema = Schema(outputs=[{"name": "boxes", "datatype": "FP32", "shape": [-1, 4]}])
+    model = LocalModel(predicting(lambda inputs, _: {"boxes": []}, schema))
+    assert outputs(model.send(v2(entry("x", [1])))) == [entry("boxes", [], [0, 4])]
+
+
+def test_notes_in_an_output_sample_are_no_outputs():
+    schema = Schema.from_samples("a", {"y": np.zeros(1), "envelopes.finish_reason": ["stop"]})
+    assert [spec.name for spec in schema.outputs] == ["y"]

@@ -185,3 +185,55 @@ def test_shared_memory_is_refused_rather_than_ignored():
 
 def test_a_tensor_with_only_a_shape_and_data_is_taken_for_v2():
     assert "needs a name" in error(LocalModel(Echo).send({"inputs": [{"shape": [1], "data": [1]}]}), 400)
+
+
+def taking(**specs):
+    inputs = [{"name": name, "datatype": datatype, "shape": shape} for name, (datatype, *shape) in specs.items()]
+    return LocalModel(Echo, config={"envelope": {"inputs": inputs}})
+
+
+@pytest.mark.parametrize("offset", [-5, -1, 1, 4, None])
+@pytest.mark.parametrize("raw", [np.float32(1.1).tobytes(), b"abcd", bytes(4)])
+@pytest.mark.parametrize("model", [ECHO, ROWS], ids=["auto", "oip"])
+def test_a_wrong_or_missing_json_length_is_named_with_the_right_one(model, raw, offset):
+    head = json.dumps({"inputs": [entry("x", None, [1], parameters={"binary_data_size": 4})]}).encode()
+    headers = {} if offset is None else {"Inference-Header-Content-Length": str(len(head) + offset)}
+    said = error(model.send(head + raw, headers), 400)
+    assert "Inference-Header-Content-Length" in said
+    assert str(len(head)) in said
+
+
+@pytest.mark.parametrize(
+    ("spec", "body", "expected"),
+    [
+        (("INT16", -1, 2), b"\1\0\2\0\3\0\4\0", [[1, 2], [3, 4]]),
+        (("UINT8", -1, -1), b"\1\2\3", [[1, 2, 3]]),
+        (("UINT8", -1), zlib.compress(b"a"), list(zlib.compress(b"a"))),
+        (("BYTES", -1), b'{"a": 1}', [b'{"a": 1}']),
+    ],
+)
+def test_tritons_raw_binary_request(spec, body, expected):
+    reply = taking(x=spec).send(body, {"Inference-Header-Content-Length": "0"})
+    assert "inference-header-content-length" in reply.headers
+    assert codec.read_response(Message(reply.body, reply.headers)).outputs["x"].numpy().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (ECHO, "has 0 inputs"),
+        (taking(x=("INT8", -1), y=("INT8", -1)), "has 2 inputs"),
+        (taking(x=("INT8", -1, -1, -1)), "does not tell the shape"),
+        (taking(x=("BYTES", 2)), "does not tell the shape"),
+        (taking(x=("INT8", -1, 3)), "do not fill the shape"),
+    ],
+)
+def test_a_raw_binary_request_needs_a_schema_that_explains_it(model, cause):
+    assert cause in error(model.send(bytes(4), {"Inference-Header-Content-Length": "0"}), 400)
+
+
+def test_a_column_may_come_as_n_by_1():
+    model = taking(a=("FP64", -1), b=("BYTES", -1))
+    sent = v2(entry("a", [1, 2], [2, 1], "FP64"), entry("b", ["x", "y"], [2, 1], "BYTES"))
+    assert outputs(model.send(sent)) == [entry("a", [1, 2], datatype="FP64"), entry("b", ["x", "y"], datatype="BYTES")]
+    assert "has shape [1, 2]" in error(taking(a=("FP32", -1)).send(v2(entry("a", [1, 2], [1, 2]))), 400)

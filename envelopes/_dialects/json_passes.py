@@ -1,0 +1,58 @@
+"""Parses a request, with a second pass over the two rare kinds of JSON that one pass would serve badly.
+
+A short string costs Python some fifteen times its bytes, so a body of millions of them must be refused before it is
+read. Whether it is past `max_rows` depends on the dialect and the model, though. So the dialect is first given only
+the start of such a body: if that is past the limit already, so is the whole.
+
+A JSON reader makes a float of 1000000000000000001.0, and its last digit is gone. That is noticed only when the float
+is to become an integer. The body is then read again, slowly, by a reader that keeps every digit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Callable
+
+from envelopes._codecs.json_prefix import closed_prefix
+from envelopes._core.errors import LimitError, RequestError
+from envelopes._core.json_reader import has_at_most, read_json_exactly
+from envelopes._core.messages import Body, Decoded, Message, Request
+from envelopes._core.values import RoundedNumber
+from envelopes._dialects.model import Model
+from envelopes._dialects.sagemaker_inputs import looks_like_json
+
+_BYTES_OF_SHORTEST_STRING = len('"",')
+_PREFIX_STRINGS_PER_ROW = (1.25, 5)  # enough for a list of strings, and then for a list of small objects
+
+
+def parse_json_with_care(parse: Callable[[Message], Request | None], message: Message, model: Model) -> Request | None:
+    """What `parse(message)` gives. `parse` may be called more than once, so it must keep nothing."""
+    content, max_rows = message.content, model.settings.max_rows
+    if not isinstance(content, Decoded) and len(content) > _BYTES_OF_SHORTEST_STRING * max_rows:
+        for prefix in _telling_prefixes(content, max_rows) if looks_like_json(message) else ():
+            try:
+                parse(message._replace(content=prefix))
+            except RequestError as refusal:
+                if isinstance(refusal, LimitError) and refusal.setting == "max_rows":
+                    raise LimitError("the count of rows or strings", "max_rows", max_rows) from None
+    try:
+        return parse(message)
+    except RequestError as refusal:
+        if isinstance(content, Decoded) or not isinstance(refusal.__context__, RoundedNumber):
+            raise
+        try:
+            document = read_json_exactly(content)
+        except ValueError:  # JSON lines, or JSON with binary data after it
+            raise refusal from None
+    return parse(message._replace(content=Decoded(document)))
+
+
+def _telling_prefixes(body: Body, max_rows: int) -> Iterator[bytes]:
+    if has_at_most(body, b'"', 4096):
+        return
+    strings = body.count(b'"') // 2
+    is_table_within_limit = body.count(b"{") <= max_rows and strings <= 2 * body.count(b'":') + max_rows
+    for factor in () if is_table_within_limit else _PREFIX_STRINGS_PER_ROW:
+        share = factor * max_rows / strings
+        if share <= 0.5:
+            yield closed_prefix(body, int(share * len(body)))
