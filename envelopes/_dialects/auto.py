@@ -21,6 +21,7 @@ from envelopes._dialects.sagemaker_inputs import TABLE_TYPES, is_readable, looks
 DIALECT_HEADER = "envelopes-dialect"
 SCHEMA_QUERY = "schema"  # as that header's value, with `describe: True`, asks for the model's schema
 PLAIN = "plain"  # as that header's value, hands the request to a row handler as with no envelope
+END_MARK_HEADER = "envelopes-end-mark"  # what the worker is to put before the last body of a stream
 
 PARSERS = {"oip": oip.parse, "tfserving": tfserving.parse, "sagemaker": sagemaker.parse}
 _RENDERERS = {

@@ -42,6 +42,7 @@ class Batcher:
         self._retry_alone = retry_alone
         self._run_to_end = run_to_end
         self.failed: list[Exchange] = []
+        self.has_ever_streamed = False
 
     async def call(self, jobs: Sequence[Job]) -> None:
         """Answers every job. Replies are written before the next call, which may reuse the handler's buffers."""
@@ -86,6 +87,7 @@ class Batcher:
             raise
         finally:
             self._context.restore()
+            self.has_ever_streamed |= self._context.has_streamed
             if outlet is not None:
                 outlet.end_call(requests, fault)
             del fault  # or this frame and the traceback would keep each other alive

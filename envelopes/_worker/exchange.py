@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
@@ -10,6 +11,7 @@ from typing import Any
 from envelopes._core.compression import decompressed
 from envelopes._core.errors import LimitError, RequestError
 from envelopes._core.messages import JSON, TRACE_HEADERS, Decoded, Message, Reply
+from envelopes._dialects.auto import END_MARK_HEADER
 from envelopes._dialects.model import Model
 
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
@@ -123,6 +125,14 @@ class Exchange:
         phrase = self.status_phrase
         self.processor.report_status(self.status, phrase and _ascii_line(str(phrase)))
         self.body = body
+
+    def mark_end(self) -> None:
+        """Java passes on neither a stream's last status nor where its last body starts, so the body says both."""
+        headers = self.processor.get_response_headers()
+        if "ts_stream_next" in headers and (mark := self.headers.get(END_MARK_HEADER)):
+            own_headers = {name: value for name, value in headers.items() if name != "ts_stream_next"}
+            head = json.dumps({"status": self.status, "headers": own_headers})
+            self.body = f"{mark}{head}\n".encode() + self.body
 
     def _undo_lookalike(self, name: str, own_value: Any) -> None:
         """Handlers read TorchServe's own headers in lower case only, so a caller's `Explain` must not count."""

@@ -62,6 +62,9 @@ class Service:
                 batcher.release(exchange)
         for call in grouped(jobs, model.settings.max_call_rows):
             await batcher.call(call)
+        if batcher.has_ever_streamed:
+            for exchange in exchanges:
+                exchange.mark_end()
         if batcher.failed:
             self._raise_if_unheard(batcher.failed[0], exchanges)
         return [exchange.body for exchange in exchanges]
