@@ -1,169 +1,206 @@
-"""Finds the separator, the header and the rows of data in CSV as people save it."""
+"""Finds the separator and the header of CSV as people save it, from its first rows.
+
+Whatever could be read in two ways is refused, with the way to make it plain. A first line such as `sep=;`, which
+spreadsheets know too, settles the separator.
+"""
 
 from __future__ import annotations
 
-import csv
-import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import TextIO
 
+from envelopes._codecs.csv_cells import is_boolean, is_integer, is_missing, is_number, is_text
+from envelopes._codecs.csv_rows import Layout, Row, read_rows
 from envelopes._core.datatypes import FLOATS
 from envelopes._core.errors import RequestError, quote
-from envelopes._core.limits import check_row_count
-from envelopes._core.settings import Settings
 from envelopes._schema.spec import TensorSpec
 
-NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.ASCII | re.IGNORECASE)
-BOOLEANS = {"true": True, "false": False}
-
 _SEPARATORS = ",;\t|"
-_ROWS_SEARCHED = 10  # for the separator and the header
+_SEPARATOR_LINE = re.compile(rf'"?sep=([{_SEPARATORS}])"?[\r\n]+')
+_ROWS_SEARCHED = 10
+_CHARACTERS_SEARCHED = 512  # of each line of a matrix, which may hold millions of numbers
+_CELLS_SEARCHED = 16
+_DECIMAL_COMMA = re.compile(r"[^,]*\d,\d[^,]*")
+# Numbers split at the wrong separator, or with decimal commas, are not text.
+_SIGN_OF_TEXT = re.compile(r"(?<!\d)e|[^\d\s.;|+e-]", re.IGNORECASE)
 
 
-class Row(NamedTuple):
-    number: int  # as a spreadsheet shows it: from 1, counting blank rows
-    cells: list[str]
-
-    @property
-    def is_empty(self) -> bool:
-        return not any(map(str.strip, self.cells))
+class UnknownColumn(RequestError):
+    """The header names a column that the model does not take."""
 
 
-def matrix_rows(text: str, datatype: str | None, width: int | None, limits: Settings) -> list[Row]:
-    """Rows of equal width. `width` is the schema's, if it fixes one."""
-    if datatype != "BYTES":
-        starts = _starts(text)
-        separator = max(starts, key=lambda one: max(map(_share_of_values, starts[one]), default=0))
+class _Start:
+    """The first rows of a file that are not empty, as each separator would cut them."""
+
+    def __init__(self, file: TextIO, max_cells: int | None, clips_lines: bool = False) -> None:
+        self._file, self._max_cells, self._clips_lines = file, max_cells, clips_lines
+        file.seek(0)
+        stated = _SEPARATOR_LINE.fullmatch(file.readline(16))
+        self.rows_above = 1 if stated else 0
+        self.by_separator = {one: self.rows(Layout(one)) for one in (stated[1] if stated else _SEPARATORS)}
+
+    def rows(self, layout: Layout) -> list[Row]:
+        self._file.seek(0)
+        lines = map(_clipped, self._file) if self._clips_lines else self._file
+        found = (row for row in read_rows(lines, layout, self._max_cells) if row.number > self.rows_above)
+        rows: list[Row] = []
+        try:
+            rows.extend(islice((row for row in found if not row.is_empty), _ROWS_SEARCHED))
+        except RequestError:
+            pass  # quotes look broken under the wrong separator
+        return rows
+
+
+def matrix_layout(file: TextIO, datatype: str | None, width: int | None, max_cells: int) -> tuple[Layout, str | None]:
+    """Also gives the datatype; None for numbers that no schema describes. `width` is the schema's, if it fixes one."""
+    is_text_table = datatype == "BYTES" and (width or 0) > 1
+    start = _Start(file, max_cells, clips_lines=not is_text_table)
+    cuts = start.by_separator
+    if is_text_table:
+        separator = _fitting_separator(cuts, ["BYTES"] * (width or 0))
+    elif datatype == "BYTES":
+        separator = next(iter(cuts))
     else:
-        separator = _fitting_separator(_starts(text), ["BYTES"] * width) if width and width > 1 else ","
-    rows = _data_rows(_rows(text, separator, is_one_column=width == 1), [datatype], limits)
-    if width is None and datatype != "BYTES" and all(len(row.cells) > 1 and not row.cells[-1] for row in rows):
-        raise RequestError(f"every row ends with {quote(separator)}; remove it, or write nan if it is a missing value")
-    return _trimmed(rows, width) if width else rows
+        separator = max(cuts, key=lambda one: max(map(_share_of_values, cuts[one]), default=0))
+    rows = cuts[separator]
+    datatype = datatype or _datatype_unless_numbers([cell for row in rows for cell in row.cells])
+    if datatype != "BYTES" or is_text_table:
+        _refuse_pandas_labels(rows)
+    if datatype != "BYTES" and rows and _is_all_text(rows[0]) and not _is_all_text(rows[-1]):
+        raise RequestError(
+            f"row {rows[0].number}, column 1: {quote(rows[0].cells[0])} is not a number; "
+            "this model has no named columns, so send the rows with no title or header"
+        )
+    layout = Layout(separator, start.rows_above, width, is_padded=width != 1)
+    return _for_datatypes(layout, [datatype or "FP32"]), datatype
 
 
-def table_rows(text: str, specs: Sequence[TensorSpec], limits: Settings) -> tuple[list[Row], list[int]]:
-    """The rows below the header, if there is one, and the position of each of `specs` in them."""
+def table_layout(file: TextIO, specs: Sequence[TensorSpec], max_cells: int) -> tuple[Layout, list[int] | None]:
+    """Also gives the position of each of `specs`, as the header has it; None if there is no header."""
     names, datatypes = [spec.name for spec in specs], [spec.datatype for spec in specs]
-    starts = _starts(text)
-    separator, header = _find_header(starts, names, datatypes) or (_fitting_separator(starts, datatypes), None)
-    positions = _positions(header, names) if header else list(range(len(names)))
-    width = max(positions) + 1
-    below = (row for row in _rows(text, separator, width == 1) if not header or row.number > header.number)
-    rows = _trimmed(_data_rows(below, datatypes, limits), width)
-    check_widths(rows, width, f"; the columns are {quote(names)}")
-    for position in set(range(min(positions), width)).difference(positions):  # those before are pandas' index
-        for row in rows:
-            if row.cells[position].strip():
-                raise RequestError(f"row {row.number} has a value in column {position + 1}, which has no name")
-    return rows, positions
+    start = _Start(file, max_cells)
+    found = _find_header(start.by_separator, names, datatypes)
+    if found is None:
+        separator = _fitting_separator(start.by_separator, datatypes)
+        if datatypes != ["BYTES"]:
+            _refuse_pandas_labels(start.by_separator[separator])
+        return _for_datatypes(Layout(separator, start.rows_above, len(names), names, len(names) > 1), datatypes), None
+    separator, header = found
+    positions = _positions(header, names)
+    layout = Layout(separator, header.number, max(positions) + 1, names, _is_padded(start, separator, header))
+    return _for_datatypes(layout, datatypes), positions
 
 
-def starts_with_name(text: str, name: str) -> bool:
+def starts_with_name(file: TextIO, name: str) -> bool:
     """Whether a lone column has its name above it."""
-    rows = _first_rows(text, ",")
-    return len(rows) > 1 and [_folded(cell) for cell in rows[0].cells if cell] == [_folded(name)]
+    cuts = _Start(file, None, clips_lines=True).by_separator.values()
+    return any(len(rows) > 1 and [_folded(cell) for cell in rows[0].cells if cell] == [_folded(name)] for rows in cuts)
 
 
-def check_widths(rows: list[Row], width: int, hint: str = "") -> None:
-    for row in rows:
-        if len(row.cells) != width:
-            raise RequestError(f"row {row.number} has {len(row.cells)} cells where {width} are expected{hint}")
+def header_names(file: TextIO) -> list[str]:
+    """For a file that no schema describes: the names in its first row of full width, if none is a number."""
+    cuts = _Start(file, None).by_separator.values()
+    # Under the true separator, the most rows are as wide as the last one, and a header is among them.
+    headers = []
+    for rows in filter(None, cuts):
+        width = len(rows[-1].cells)
+        full = [row for row in rows if len(row.cells) == width and not _is_padded_title(row, rows)]
+        if full:
+            headers.append(((width > 1, len(full), width), full[0]))
+    cells = max(headers, key=lambda one: one[0])[1].cells if headers else []
+    names = [cell.strip() for cell in cells if cell.strip()]
+    return [] if any(map(is_number, names)) or all(map(is_boolean, names)) else names
 
 
-def _rows(text: str, separator: str, is_one_column: bool = False) -> Iterator[Row]:
-    """All but blank lines."""
-    if len(text) > csv.field_size_limit():
-        csv.field_size_limit(len(text))  # the module has only this global knob; the body's own limit bounds a cell
-    number, line = 0, ""
-
-    def lines() -> Iterator[str]:
-        nonlocal line
-        for line in io.StringIO(text, newline=""):  # noqa: UP028
-            yield line
-
-    try:
-        for cells in csv.reader(lines(), delimiter=separator, skipinitialspace=not is_one_column, strict=True):
-            number += 1
-            if len(cells) > 1 or line.strip():
-                yield Row(number, cells)
-    except csv.Error as error:
-        raise RequestError(f"row {number + 1} is not valid CSV; check its quotes ({error})") from None
+def _for_datatypes(layout: Layout, datatypes: Sequence[str]) -> Layout:
+    return layout._replace(
+        is_numeric={"BYTES", "BOOL"}.isdisjoint(datatypes), may_be_missing={*datatypes} <= {"BYTES", *FLOATS}
+    )
 
 
-def _data_rows(rows: Iterator[Row], datatypes: Sequence[str | None], limits: Settings) -> list[Row]:
-    """Drops rows of bare separators, which is how a spreadsheet saves a blank row, and pandas a row of NaN."""
-    may_be_missing = all(datatype in (None, "BYTES", *FLOATS) for datatype in datatypes)
-    kept: list[Row] = []
-    gap = None
-    for row in rows:
-        if len(row.cells) > 1 and row.is_empty:
-            gap = gap or row
-            continue
-        if gap and kept and may_be_missing:
-            raise RequestError(
-                f"row {gap.number} has only empty cells; remove it, or write nan if they are missing values"
-            )
-        gap = None
-        kept.append(row)
-        check_row_count(len(kept), limits)
-    if not kept:
-        raise RequestError("the CSV has no rows of data")
-    return kept
-
-
-def _trimmed(rows: list[Row], width: int) -> list[Row]:
-    """Without the empty cells that separators at the end of a line leave."""
-    return [row if any(row.cells[width:]) else Row(row.number, row.cells[:width]) for row in rows]
-
-
-def _starts(text: str) -> dict[str, list[Row]]:
-    """The first rows, as each separator would cut them."""
-    return {separator: _first_rows(text, separator) for separator in _SEPARATORS}
-
-
-def _first_rows(text: str, separator: str) -> list[Row]:
-    rows: list[Row] = []
-    try:
-        rows.extend(islice((row for row in _rows(text, separator) if not row.is_empty), _ROWS_SEARCHED))
-    except RequestError:
-        pass  # quotes look broken under the wrong separator
-    return rows
-
-
-def _is_number(cell: str) -> bool:
-    return NUMBER.fullmatch(cell.strip()) is not None
-
-
-def _share_of_values(row: Row) -> float:
-    """How much of a row of several cells is numbers, booleans or empty; 0 unless that is most of it."""
-    values = sum(not word or word in BOOLEANS or _is_number(word) for word in map(_folded, row.cells))
-    return values / len(row.cells) if 2 * values > len(row.cells) > 1 else 0
+def _clipped(line: str) -> str:
+    start = line[:_CHARACTERS_SEARCHED]
+    return line if len(line) == len(start) else start + '"' * (start.count('"') % 2)
 
 
 def _folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def _fitting_separator(starts: dict[str, list[Row]], datatypes: Sequence[str]) -> str:
-    """Where there is no header. Text holds commas far more often than tabs, so a tab that fits is the separator."""
-    fitting = [one for one, rows in starts.items() if rows and len(rows[0].cells) == len(datatypes)]
-    typed = [one for one in fitting if all(_could_be_data(row, datatypes) for row in starts[one])]
-    return "\t" if "\t" in typed else (typed or fitting or [","])[0]
+def _share_of_values(row: Row) -> float:
+    """How much of a row of several cells is numbers, booleans or missing; 0 unless that is most of it."""
+    cells = row.cells[:_CELLS_SEARCHED]
+    values = len(cells) - sum(map(is_text, cells))
+    return values / len(cells) if 2 * values > len(cells) > 1 else 0
 
 
-def _find_header(starts: dict[str, list[Row]], names: list[str], datatypes: Sequence[str]) -> tuple[str, Row] | None:
+def _is_all_text(row: Row) -> bool:
+    return any(map(is_text, row.cells)) and all(is_text(cell) or is_missing(cell) for cell in row.cells)
+
+
+def _datatype_unless_numbers(cells: list[str]) -> str | None:
+    if any(map(is_number, cells)) or not any(map(_SIGN_OF_TEXT.search, cells)):
+        return None
+    return "BOOL" if all(map(is_boolean, cells)) else "BYTES"
+
+
+def _refuse_pandas_labels(rows: list[Row]) -> None:
+    """pandas numbers the columns of a plain matrix from 0, and by default saves those numbers and an index.
+
+    With the index, the first row starts with an empty cell. Without it, `0,1,2` may as well be data, and is taken
+    for labels only above a column that has no integer, since whatever wrote that column would have written `0.0`.
+    """
+    if len(rows) < 2:
+        return
+    first = rows[0].cells[:_CELLS_SEARCHED]
+    has_index = not first[0]
+    labels = first[has_index:]
+    if labels != [str(number) for number in range(len(labels))]:
+        return
+    columns = zip(*(row.cells[:_CELLS_SEARCHED] for row in rows[1:]))
+    if has_index or any(not any(map(is_integer, column)) and not all(map(is_missing, column)) for column in columns):
+        raise RequestError(
+            f"row {rows[0].number} looks like the column numbers that pandas saves; "
+            "save with header=False and index=False, or if it is data, write its 0 as 0.0"
+        )
+
+
+def _fitting_separator(cuts: dict[str, list[Row]], datatypes: Sequence[str]) -> str:
+    """Where there is no header: the one separator that gives rows of these datatypes.
+
+    Text seldom holds tabs, so a tab that fits is the separator. Commas that fit may be decimal commas, as in
+    `Ada;1,5`, so they give way to another separator that fits, or that leaves such a number in an even table.
+    """
+    fitting = [one for one, rows in cuts.items() if rows and len(rows[0].cells) == len(datatypes)]
+    typed = [one for one in fitting if all(_could_be_data(row, datatypes) for row in cuts[one])]
+    if len(datatypes) == 1 or not typed:
+        return (fitting or [*cuts])[0]
+    rivals = [one for one, rows in cuts.items() if one in typed or _has_decimal_commas(rows)]
+    if "\t" in typed or len(rivals) == 1:
+        return "\t" if "\t" in typed else typed[0]
+    raise RequestError(
+        f"the separator could be {' or '.join(map(quote, rivals))}; start with a header or a line such as sep=, "
+        "and write numbers with a decimal point"
+    )
+
+
+def _has_decimal_commas(rows: list[Row]) -> bool:
+    is_even = len({len(row.cells) for row in rows}) == 1 and len(rows[0].cells) > 1
+    return is_even and any(_DECIMAL_COMMA.fullmatch(cell[:_CHARACTERS_SEARCHED]) for row in rows for cell in row.cells)
+
+
+def _find_header(cuts: dict[str, list[Row]], names: list[str], datatypes: Sequence[str]) -> tuple[str, Row] | None:
     """The separator, and the row that names the columns. Only a title may stand above that row."""
     wanted = set(map(_folded, names))
     incomplete = None
-    for separator, rows in starts.items():
+    for separator, rows in cuts.items():
         data_above = None
         for row in rows:
             filled = [cell.strip() for cell in row.cells if cell.strip()]
             # Columns may be named by numbers, as pandas names them by default.
-            is_data = all(map(_is_number, filled)) and (data_above or filled != names)
+            is_data = all(map(is_number, filled)) and (data_above or filled != names)
             named = 0 if is_data else len(wanted.intersection(map(_folded, filled)))
             if named == len(wanted) and not data_above:
                 return separator, row
@@ -172,16 +209,31 @@ def _find_header(starts: dict[str, list[Row]], names: list[str], datatypes: Sequ
                     f"row {row.number} looks like the header, but row {data_above.number} above it could be data; "
                     "start with the header"
                 )
-            if not data_above and (2 * named > len(wanted) or (named and not any(map(_is_number, filled)))):
+            if not data_above and (2 * named > len(wanted) or (named and not any(map(is_number, filled)))):
                 incomplete = incomplete or (separator, row)
             data_above = data_above or (row if _could_be_data(row, datatypes) else None)
     return incomplete
 
 
 def _could_be_data(row: Row, datatypes: Sequence[str]) -> bool:
-    is_padded_title = len(row.cells) > 1 and not any(row.cells[1:]) and not _is_number(row.cells[0])
-    fits = all(kind in ("BYTES", "BOOL") or not cell or _is_number(cell) for kind, cell in zip(datatypes, row.cells))
-    return len(row.cells) >= len(datatypes) and fits and not is_padded_title
+    fits = all(kind == "BYTES" or not is_text(cell) for kind, cell in zip(datatypes, row.cells))
+    return len(row.cells) >= len(datatypes) and fits and not _is_padded_title(row)
+
+
+def _is_padded_title(row: Row, rows: Sequence[Row] = ()) -> bool:
+    """A spreadsheet fills a title's row with empty cells. If all of `rows` are so, they merely end in a separator."""
+    is_padded = len(row.cells) > 1 and not any(row.cells[1:]) and not is_number(row.cells[0])
+    return is_padded and (not rows or any(any(one.cells[1:]) for one in rows))
+
+
+def _is_padded(start: _Start, separator: str, header: Row) -> bool:
+    """Whether the file is typed as `a, b`. If not, a space at the start of a text is part of it."""
+    rows = [row for row in start.rows(Layout(separator, is_padded=False)) if row.number >= header.number]
+    return not rows or any(
+        cell.startswith(" ") and (row is rows[0] or is_number(cell) or cell.lstrip().startswith('"'))
+        for row in rows
+        for cell in row.cells[1:]
+    )
 
 
 def _positions(header: Row, names: list[str]) -> list[int]:
@@ -199,5 +251,5 @@ def _positions(header: Row, names: list[str]) -> list[int]:
     # A column with no name is pandas' index, or what a trailing separator leaves.
     for position in sorted(set(range(len(cells))).difference(positions)):
         if cells[position]:
-            raise RequestError(f"column {quote(cells[position])} is unknown; the columns are {quote(names)}")
+            raise UnknownColumn(f"column {quote(cells[position])} is unknown; the columns are {quote(names)}")
     return positions

@@ -1,122 +1,147 @@
-"""Reads CSV, as people save it, into one matrix or into the schema's columns."""
+"""Reads CSV into one matrix or into the schema's columns, whole or a part at a time."""
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Sequence
-from typing import Any
+import io
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TextIO
 
-from envelopes._codecs.csv_layout import BOOLEANS, NUMBER, Row, check_widths, matrix_rows, starts_with_name, table_rows
+import numpy as np
+
+from envelopes._codecs.csv_cells import is_integer, is_number
+from envelopes._codecs.csv_layout import header_names, matrix_layout, starts_with_name, table_layout
+from envelopes._codecs.csv_rows import Block, read_blocks
 from envelopes._codecs.json_tensors import lone_input_name
-from envelopes._core.datatypes import DATATYPES, DTYPES, FLOATS, Array, Misfit
+from envelopes._core.datatypes import DATATYPES, Array, convert
 from envelopes._core.errors import RequestError, quote
-from envelopes._core.json_reader import NumberBlock, read_json
 from envelopes._core.limits import check_row_count
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import NO_PARAMETERS, Tensor, trusted_tensor
-from envelopes._core.values import to_array
 from envelopes._schema.signature import Signature
+from envelopes._schema.spec import TensorSpec
 
-_INTEGER = re.compile(r"[+-]?\d{1,400}", re.ASCII)
-_PAST_EVERY_FLOAT = 10**400  # stands for 1e999, which float() takes for infinity
-# Numbers split at the wrong separator, or with decimal commas, are not text.
-_SIGN_OF_TEXT = re.compile(r"(?<!\d)e|[^\d\s.;|+e-]", re.IGNORECASE)
-_NUMERIC_CHARACTERS = b"0123456789+-.eE, \n"
+_CELLS_ALLOWED_IN_ANY_ROW = 1 << 16
+
+
+class CsvPart(NamedTuple):
+    numbers: Sequence[int]  # of its rows
+    arrays: dict[str, Array]
+    kept: dict[str, list[str]]
+
+
+def text_file(text: str) -> TextIO:
+    """A StringIO would take four bytes for each character."""
+    return io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
 
 
 def read_csv(text: str, takes: Signature, limits: Settings) -> dict[str, Tensor]:
-    if any(spec.is_opaque for spec in takes.specs):
-        raise RequestError(f"the model expects {takes}, which CSV cannot hold")
     if "\0" in text:
         raise RequestError("the CSV holds NUL characters; save it as UTF-8, or name its charset in Content-Type")
+    parts, rows = [], 0
+    for part in read_parts(text_file(text), takes, limits):
+        parts.append(part.arrays)
+        # A row counts once, or once for each cell if it is a row of a matrix of texts.
+        rows += max(array.size if array.dtype == object else len(array) for array in part.arrays.values())
+        check_row_count(rows, limits)
+    tensors = {}
+    for name in parts[0]:
+        arrays = [part[name] for part in parts]
+        if len({array.dtype for array in arrays}) > 1:  # with no schema, one float makes floats of all
+            arrays = [convert(array, "FP32") for array in arrays]
+        array = np.concatenate(arrays)
+        if takes.specs and len(takes.by_name[name].shape) == 1 and 1 in array.shape:
+            array = array.ravel()
+        tensors[name] = trusted_tensor(name, array, DATATYPES[array.dtype], NO_PARAMETERS, True)
+    return tensors
+
+
+def read_parts(file: TextIO, takes: Signature, limits: Settings, keep: Sequence[str] = ()) -> Iterator[CsvPart]:
+    """`file` is opened with `newline=""`. The columns named in `keep` are also given as they are written."""
+    if any(spec.is_opaque for spec in takes.specs):
+        raise RequestError(f"the model expects {takes}, which CSV cannot hold")
+    max_cells = max(limits.max_rows, _CELLS_ALLOWED_IN_ANY_ROW)
     is_one_column = [spec.shape for spec in takes.specs] == [(-1,)]
-    if takes.has_columns or (is_one_column and starts_with_name(text, takes.specs[0].name)):
-        arrays = _read_columns(text, takes, limits)
-    else:
-        name = lone_input_name(takes)
-        datatype = takes.datatype_of(name)
-        matrix = _read_plain_numbers(text, datatype, limits)
-        if matrix is None:
-            matrix = _read_matrix(text, takes, datatype, limits)
-        is_vector = takes.specs and len(takes.specs[0].shape) == 1 and 1 in matrix.shape
-        arrays = {name: matrix.ravel() if is_vector else matrix}
-    return {
-        name: trusted_tensor(name, array, DATATYPES[array.dtype], NO_PARAMETERS, True) for name, array in arrays.items()
-    }
-
-
-def _read_plain_numbers(text: str, datatype: str | None, limits: Settings) -> Array | None:
-    """The fast path: lines of bare numbers are JSON, but for the brackets."""
-    lines = text.encode(errors="replace").replace(b"\r\n", b"\n").strip(b" \n")  # a tab may be a separator
-    if not lines or datatype in ("BOOL", "BYTES") or lines.translate(None, _NUMERIC_CHARACTERS) or b"\n\n" in lines:
-        return None
-    check_row_count(lines.count(b"\n") + 1, limits)
-    try:
-        document = read_json(b"[[" + lines.replace(b"\n", b"],[") + b"]]", lazy=True)
-        return to_array(document, datatype) if type(document) is NumberBlock else None
-    except (RequestError, Misfit):
-        return None
-
-
-def _read_matrix(text: str, takes: Signature, datatype: str | None, limits: Settings) -> Array:
+    if takes.has_columns or (is_one_column and (keep or starts_with_name(file, takes.specs[0].name))):
+        return _table_parts(file, takes.specs, keep, max_cells)
+    name = lone_input_name(takes)
+    if keep:
+        return _matrix_parts_beside(file, name, takes.datatype_of(name), keep, max_cells)
     shape = takes.specs[0].shape if takes.specs else ()
-    rows = matrix_rows(text, datatype, shape[1] if len(shape) == 2 and shape[1] > 0 else None, limits)
-    width = len(rows[0].cells)
-    if datatype is None:
-        datatype = _natural_datatype(rows)
-    if datatype == "BYTES":
-        check_row_count(len(rows) * width, limits)
-    elif _is_all_text(rows[0]) and not _is_all_text(rows[-1]):
+    width = shape[1] if len(shape) == 2 and shape[1] > 0 else None
+    return _matrix_parts(file, name, takes.datatype_of(name), width, max_cells)
+
+
+def _table_parts(file: TextIO, specs: Sequence[TensorSpec], keep: Sequence[str], max_cells: int) -> Iterator[CsvPart]:
+    for block, position_of in _table_blocks(file, specs, keep, max_cells):
+        arrays = {
+            spec.name: block.read(spec.datatype, position_of[spec.name], spec.name).reshape(-1, *spec.shape[1:])
+            for spec in specs
+        }
+        yield CsvPart(block.numbers, arrays, {name: block.column(position_of[name]) for name in keep})
+
+
+def _table_blocks(
+    file: TextIO, specs: Sequence[TensorSpec], keep: Sequence[str], max_cells: int
+) -> Iterator[tuple[Block, dict[str, int]]]:
+    columns = {spec.name: spec for spec in specs}
+    columns |= {name: TensorSpec(name, "BYTES", (-1,)) for name in keep if name not in columns}
+    layout, positions = table_layout(file, list(columns.values()), max_cells)
+    if positions is None and keep:
+        raise RequestError(f"the file has no header with the columns {quote(list(columns))}")
+    position_of = dict(zip(columns, positions or range(len(columns))))
+    # Unnamed columns before the first named one are pandas' index.
+    unnamed = sorted(set(range(min(position_of.values()), layout.width or 0)).difference(position_of.values()))
+    for block in read_blocks(file, layout._replace(is_numeric=layout.is_numeric and not keep), max_cells):
+        for position in unnamed:
+            for number, cell in zip(block.numbers, block.column(position)):
+                if cell.strip():
+                    raise RequestError(f"row {number} has a value in column {position + 1}, which has no name")
+        yield block, position_of
+
+
+def _matrix_parts(
+    file: TextIO, name: str, declared: str | None, width: int | None, max_cells: int
+) -> Iterator[CsvPart]:
+    layout, datatype = matrix_layout(file, declared, width, max_cells)
+    may_end_in_separators = width is None and datatype != "BYTES"
+    for block in read_blocks(file, layout, max_cells if datatype == "BYTES" else None):
+        if datatype == "BYTES" and not declared:
+            _refuse_numbers(block)
+        array = block.read(datatype or ("INT64" if block.has_only_integers else "FP32"))
+        if may_end_in_separators:
+            is_all_nan = bool((array[:, -1] != array[:, -1]).all())
+            may_end_in_separators = is_all_nan and block.width > 1 and not any(block.column(block.width - 1))
+        yield CsvPart(block.numbers, {name: array}, {})
+    if may_end_in_separators:
         raise RequestError(
-            f"row {rows[0].number}, column 1: {quote(rows[0].cells[0])} is not a number; "
-            "this model has no named columns, so send the rows with no title or header"
+            f"every row ends with {quote(layout.separator)}; remove it, or write nan if it is a missing value"
         )
-    check_widths(rows, width)
-    return _cells_as(datatype, rows, range(width)).reshape(len(rows), width)
 
 
-def _is_all_text(row: Row) -> bool:
-    return not row.is_empty and all(type(_value(cell, "FP32")) is str for cell in row.cells if cell)
+def _matrix_parts_beside(
+    file: TextIO, name: str, datatype: str | None, keep: Sequence[str], max_cells: int
+) -> Iterator[CsvPart]:
+    """The matrix is the columns that are not kept, in the file's order."""
+    kept = {one.casefold() for one in keep}
+    names = [one for one in header_names(file) if one.casefold() not in kept]
+    if not names:
+        raise RequestError(f"the file needs a header that names {quote(list(keep))} and the columns of {quote(name)}")
+    specs = [TensorSpec(one, datatype or "BYTES", (-1,)) for one in names]
+    are_numbers = False
+    for block, position_of in _table_blocks(file, specs, keep, max_cells):
+        own = datatype
+        if own is None:
+            cells = [cell for one in names for cell in block.column(position_of[one])]
+            are_numbers = are_numbers or any(map(is_number, cells))
+            own = "INT64" if all(map(is_integer, cells)) else "FP32" if are_numbers else "BYTES"
+        matrix = np.stack([block.read(own, position_of[one], one) for one in names], axis=1)
+        yield CsvPart(block.numbers, {name: matrix}, {one: block.column(position_of[one]) for one in keep})
 
 
-def _read_columns(text: str, takes: Signature, limits: Settings) -> dict[str, Array]:
-    rows, positions = table_rows(text, takes.specs, limits)
-    return {
-        spec.name: _cells_as(spec.datatype, rows, [position], spec.name).reshape(len(rows), *spec.shape[1:])
-        for spec, position in zip(takes.specs, positions)
-    }
-
-
-def _natural_datatype(rows: list[Row]) -> str:
-    kinds = {type(_value(cell, "FP32")) for row in rows for cell in row.cells}
-    if kinds.isdisjoint({int, float}):
-        if kinds == {bool}:
-            return "BOOL"
-        if any(_SIGN_OF_TEXT.search(cell) for row in rows for cell in row.cells):
-            return "BYTES"
-    return "INT64" if kinds == {int} else "FP32"
-
-
-def _value(cell: str, datatype: str) -> Any:
-    """The cell as a JSON value; as it is, if it is no number or boolean."""
-    if datatype == "BYTES":
-        return cell
-    word = cell.strip()
-    if _INTEGER.fullmatch(word):
-        return bool(int(word)) if datatype == "BOOL" and word in ("0", "1") else int(word)
-    if NUMBER.fullmatch(word):
-        return _PAST_EVERY_FLOAT if math.isinf(float(word)) and "n" not in word.lower() else float(word)
-    return None if not word and datatype in FLOATS else BOOLEANS.get(word.lower(), cell)
-
-
-def _cells_as(datatype: str, rows: list[Row], positions: Sequence[int], name: str = "") -> Array:
-    try:
-        return to_array([_value(row.cells[position], datatype) for row in rows for position in positions], datatype)
-    except Misfit as misfit:
-        row, position = rows[misfit.index // len(positions)], positions[misfit.index % len(positions)]
-        cell = row.cells[position]
-        column = f"column {position + 1}" + (f" ({quote(name)})" if name else "")
-        is_run_together = DTYPES[datatype].kind not in "bO" and re.search(r"\d[,; ]+-?\d", cell)
-        hint = "; write numbers with a decimal point and no grouping, between commas" if is_run_together else ""
-        raise RequestError(f"row {row.number}, {column}: {quote(cell)} {misfit.problem}{hint}") from None
+def _refuse_numbers(block: Block) -> None:
+    for index, cell in enumerate(block.cells):
+        if is_number(cell):
+            raise RequestError(
+                f"row {block.numbers[index // block.width]}, column {index % block.width + 1}: {quote(cell)} is a "
+                "number among texts; a model needs a schema to take both"
+            )

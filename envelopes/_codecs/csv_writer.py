@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from envelopes._codecs.csv_layout import NUMBER
+from envelopes._codecs.csv_cells import NUMBER
 from envelopes._codecs.json_tensors import describe_shapes, row_count
 from envelopes._core.datatypes import DTYPES, Array
 from envelopes._core.errors import NotAcceptable, quote

@@ -96,6 +96,17 @@ def read_json(body: bytes | bytearray, lazy: bool = False) -> Any:
         ) from None
 
 
+def read_numbers(text: bytes) -> Array | None:
+    """A flat JSON list of numbers, as `NumberBlock.numbers` gives it. None wherever simdjson cannot do that."""
+    if simdjson is None:
+        return None
+    try:
+        source = _parse(text, False)
+        return NumberBlock(source, (-1,)).numbers() if len(source) else None
+    except (ValueError, RuntimeError):
+        return None
+
+
 def read_json_exactly(body: bytes | bytearray) -> Any:
     """As `json.loads`, but a whole number that is too long for a float is an integer, however it is written."""
     return json.loads(body, parse_float=exact_number)

@@ -10,7 +10,9 @@ is to become an integer. The body is then read again, slowly, by a reader that k
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Callable
 
 from envelopes._codecs.json_prefix import closed_prefix
@@ -22,6 +24,8 @@ from envelopes._dialects.model import Model
 from envelopes._dialects.sagemaker_inputs import looks_like_json
 
 _BYTES_OF_SHORTEST_STRING = len('"",')
+_FEW_QUOTES = 4096
+_STEP_BYTES = 1 << 16
 _PREFIX_STRINGS_PER_ROW = (1.25, 5)  # enough for a list of strings, and then for a list of small objects
 
 
@@ -48,11 +52,14 @@ def parse_json_with_care(parse: Callable[[Message], Request | None], message: Me
 
 
 def _telling_prefixes(body: Body, max_rows: int) -> Iterator[bytes]:
-    if has_at_most(body, b'"', 4096):
+    """Starts of `body` that hold more than `max_rows` strings, unless they would be most of it."""
+    if has_at_most(body, b'"', _FEW_QUOTES):
         return
-    strings = body.count(b'"') // 2
-    is_table_within_limit = body.count(b"{") <= max_rows and strings <= 2 * body.count(b'":') + max_rows
-    for factor in () if is_table_within_limit else _PREFIX_STRINGS_PER_ROW:
-        share = factor * max_rows / strings
-        if share <= 0.5:
-            yield closed_prefix(body, int(share * len(body)))
+    starts = range(0, len(body), _STEP_BYTES)
+    quotes_so_far = list(accumulate(body.count(b'"', start, start + _STEP_BYTES) for start in starts))
+    if body.count(b"{") <= max_rows and quotes_so_far[-1] // 2 <= 2 * body.count(b'":') + max_rows:
+        return  # the strings are the keys and values of few enough objects
+    for factor in _PREFIX_STRINGS_PER_ROW:
+        quotes = 2 * factor * max_rows
+        if 2 * quotes <= quotes_so_far[-1]:
+            yield closed_prefix(body, (bisect(quotes_so_far, quotes) + 1) * _STEP_BYTES)

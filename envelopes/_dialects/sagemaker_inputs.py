@@ -122,7 +122,7 @@ def _nests_objects(document: Any) -> bool:
 
 
 def _read_lines(message: Message, model: Model) -> dict[str, Tensor]:
-    lines = enumerate(io.StringIO(_text(message), newline=None), 1)
+    lines = enumerate(io.TextIOWrapper(io.BytesIO(_text(message).encode()), "utf-8"), 1)
     filled = list(islice(((number, line) for number, line in lines if line.strip()), model.settings.max_rows + 1))
     check_row_count(len(filled), model.settings)
     if not filled:

@@ -74,6 +74,9 @@ def test_a_charset_in_the_content_type_is_used():
         ("1,2", [[1, 2]]),
         ("1\n2\n", [[1], [2]]),
         ("1;2.5\n3;4", [[1, 2.5], [3, 4]]),
+        ("sep=;\n1;2", [[1, 2]]),
+        ("1;NA\nnan;3", [[1, None], [None, 3]]),
+        ("0,1,2\n3,4,5", [[0, 1, 2], [3, 4, 5]]),
         ("+1,.5", [[1, 0.5]]),
         ("a,b", [["a", "b"]]),
         ("rated; 5 stars", [["rated; 5 stars"]]),
@@ -86,7 +89,7 @@ def test_without_columns_csv_is_always_a_matrix(text, matrix):
     assert MATRIX.send(text, AS_JSON).json() == matrix
 
 
-@pytest.mark.parametrize("text", ["a,b\n1,2\n", "a;b\n1;2", "a\tb\n1\t2", "Title\n1;2\n3;4", "sep=;\n1;2"])
+@pytest.mark.parametrize("text", ["a,b\n1,2\n", "a;b\n1;2", "a\tb\n1\t2", "Title\n1;2\n3;4"])
 def test_a_header_without_columns_in_the_schema_is_refused(text):
     assert "no title or header" in error(MATRIX.send(text, CSV), 400)
 
@@ -137,6 +140,11 @@ def columns_of(**sample):
         (columns_of(**{"0": 1, "1": 1}), ",0,1\n0,5,6", {"0": [5], "1": [6]}),
         (COLUMNS, "1;2;a,b,c", {"age": [1], "height": [2], "city": ["a,b,c"]}),
         (taking("BYTES", -1), "X\nhi\nx", ["hi", "x"]),
+        (taking("INT64", -1), "1000000000000000001.0\n1e3", [10**18 + 1, 1000]),
+        (taking("UINT64", -1, 2), "18446744073709551615.00,1", [[2**64 - 1, 1]]),
+        (columns_of(id=1, x=1.0), "9007199254740993,\n1,0.5", {"id": [2**53 + 1, 1], "x": [None, 0.5]}),
+        (columns_of(name="", price=1.0), "sep=,\nAda;1,5", {"name": ["Ada;1"], "price": [5]}),
+        (columns_of(country="", price=1.0), "NA,NA", {"country": ["NA"], "price": [None]}),
         (taking("FP32", -1), "x\n1\n2", [1, 2]),
         (taking("BYTES", -1, 2), "a;b\nc;d", [["a", "b"], ["c", "d"]]),
     ],
@@ -155,7 +163,18 @@ def test_rows_are_neither_lost_nor_invented(model, text, read):
         (MATRIX, "1,2,\n3,4,", "every row ends with ','"),
         (MATRIX, "8\t\t", "every row ends with"),
         (columns_of(a=1.0, b=1.0), "a\tb\n1.0\t1.0\n\t\n3.0\t3.0", "row 3 has only empty cells"),
-        (MATRIX, "1;NA\n2;3", "row 1, column 2: 'NA' is not a number"),
+        (taking("INT64", -1, 2), "1;NA\n2;3", "row 1, column 2: 'NA' is not a whole number"),
+        *[(columns_of(name="", price=1.0), f"Ada{one}1,5\nBo{one}2,25", "the separator could be") for one in ";|\t"],
+        (columns_of(name="", price=1.0), "Ada;1.000,5", "the separator could be ',' or ';'"),
+        (columns_of(name="", a=1.0, b=1.0), "Ada;1,5;2,5", "decimal point"),
+        (columns_of(name="", price=1.0), "sep=;\nAda;1,5", "row 2, column 2 ('price'): '1,5' is not a number"),
+        (MATRIX, "1,5;2,5", "decimal point"),
+        *[
+            (model, pd.DataFrame(rows).to_csv(index=index, sep=separator), "pandas")
+            for model in (MATRIX, taking("FP32", -1, -1))
+            for rows, index in [([[1.5, 2.5]], True), ([[1.5, 2.5]], False), ([[1, 2]], True), ([[1.0], [2.0]], True)]
+            for separator in ",;"
+        ],
         (taking("FP32", -1, 3), "1;2;abc\n4;5;6", "row 1, column 3: 'abc'"),
         (MATRIX, "1.0e+00 -2.0e+00\n3.0e+00 4.0e+00", "between commas"),
         (MATRIX, "1,1e999", "row 1, column 2: '1e999' overflows"),

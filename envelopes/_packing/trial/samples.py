@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import csv
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from envelopes._client.input_files import InputFile, read_inputs
+from envelopes._codecs.csv_columns import table_signature
 from envelopes._core.errors import RequestError
 from envelopes._core.messages import JSON
 from envelopes._packing.errors import PackError
@@ -24,18 +23,13 @@ def sample_calls(files: Sequence[InputFile], takes: Signature) -> list[Call]:
 
 
 def columns_of(file: InputFile) -> Signature:
-    """The columns of a CSV whose first row names them; nothing for any other file."""
+    """The columns of a CSV whose header names them; nothing for any other file."""
     if file.media_type != "text/csv" or file.name:
         return Signature()
-    header = file.body.decode().strip().splitlines()[:1]
-    cells = max((next(csv.reader(header, delimiter=separator), []) for separator in ",;\t|"), key=len)
-    names = [cell.strip() for cell in cells if cell.strip()]
-    if not names or any(_datatype_of([name]) != "BYTES" for name in names):
-        return Signature()
-    texts = read_inputs([file], _table(dict.fromkeys(names, "BYTES"))).tensors
-    datatypes = {name: _datatype_of([cell.decode() for cell in texts[name][0].numpy()]) for name in names}
-    # One column of words gives no sign that its first row is a header.
-    return Signature() if list(datatypes.values()) == ["BYTES"] else _table(datatypes)
+    try:
+        return table_signature(file.body.decode())
+    except RequestError as error:
+        raise RequestError(f"{file.label}: {error}") from None
 
 
 def conforming(calls: Sequence[Call], takes: Signature) -> list[Call]:
@@ -64,20 +58,3 @@ def wire_format(files: Sequence[InputFile], specs: Sequence[TensorSpec]) -> str 
         return None
     is_whole = len(specs) == 1 or (len(files) == 1 and not files[0].name)
     return files[0].media_type if is_whole else JSON
-
-
-def _table(datatypes: Mapping[str, str]) -> Signature:
-    return Signature(
-        tuple(TensorSpec(name, datatype, (-1,)) for name, datatype in datatypes.items()), "text/csv", "table"
-    )
-
-
-def _datatype_of(cells: Sequence[str]) -> str:
-    filled = [cell for cell in cells if cell.strip()]
-    with contextlib.suppress(ValueError):
-        if list(map(int, cells)):
-            return "INT64"
-    with contextlib.suppress(ValueError):
-        if list(map(float, filled)):  # an empty cell is NaN
-            return "FP32"
-    return "BOOL" if {cell.strip().lower() for cell in cells} <= {"true", "false"} else "BYTES"
