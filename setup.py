@@ -17,15 +17,20 @@ EXTRAS = {
         "protobuf>=4.25",
         "prometheus-client",
     ],
-    "huggingface": ["transformers>=4.40", "huggingface-hub", "pillow>=10"],
+    "huggingface": ["transformers>=4.56", "huggingface-hub", "jinja2", "pillow>=10.1"],
+    "speech": ["transformers>=4.56", "av>=12"],
 }
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
+# Not in "all": timm brings torchvision, which must be the build that matches the installed torch.
+EXTRAS["timm"] = [*EXTRAS["huggingface"], "timm>=1.0.12"]
 EXTRAS["test"] = [
     *EXTRAS["all"],
     "pytest",
     "hypothesis",
     "grpcio-tools",
     "pandas",
+    "sentence-transformers",
+    "soundfile",
     "torch-workflow-archiver",
     "tritonclient[http,grpc]",
 ]

@@ -1,14 +1,14 @@
-"""Copies a Hugging Face model into an archive, and reads off its files how to serve it."""
+"""Copies a Hugging Face model into an archive, and reads its task off its files."""
 
 from __future__ import annotations
 
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 from envelopes._packing.errors import PackError
+from envelopes._packing.hub import downloaded
 from envelopes._packing.sources import ModelSource
 from envelopes._packing.stage import Stage
 
@@ -17,31 +17,33 @@ _SETTINGS = (
     *("*config.json", "*.index.json", "chat_template.j*", "normalizer.json"),
     *("tokenizer*.json", "*_tokens*.json", "*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.spm", "*.codes"),
     *("modules.json", "config_sentence_transformers.json", "[0-9]_*/*.json", "[0-9]_*/*.safetensors"),
+    "[0-9]_Dense/pytorch_model.bin",
 )
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
-_TASKS = {
+# By the name of the architecture. The first match wins.
+_TEXT_TASKS = {
     r"ForSequenceClassification$": "text-classification",
-    r"ForImageClassification(WithTeacher)?$": "image-classification",
     r"ForTokenClassification$": "token-classification",
+    r"ForQuestionAnswering(Simple)?$": "question-answering",
     r"ForMaskedLM$": "fill-mask",
     r"(ForCausalLM|LMHeadModel)$": "text-generation",
     r"(ForConditionalGeneration|MTModel)$": "text-to-text",
-    r"Model$": "text-embedding",
+    r"Model$": "sentence-embedding",
 }
-_POOLING_SWITCHES = {
-    "pooling_mode_cls_token": "cls",
-    "pooling_mode_max_tokens": "max",
-    "pooling_mode_mean_tokens": "mean",
-    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "pooling_mode_weightedmean_tokens": "weightedmean",
-    "pooling_mode_lasttoken": "lasttoken",
+_PICTURE_AND_SOUND_TASKS = {
+    r"ForImageClassification(WithTeacher)?$": "image-classification",
+    r"ForObjectDetection$": "object-detection",
+    r"^WhisperForConditionalGeneration$": "speech-to-text-whisper",
+    r"ForCTC$": "speech-to-text-ctc",
 }
-_OWN_HANDLER = "serve it with a handler of your own, given with --handler"
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
+_RERANKER_NAME = re.compile(r"re-?rank|cross-?encoder", re.IGNORECASE)
 
 
 def settings_folder(source: ModelSource) -> Path:
     """A folder with all but the weights, which are fetched only once the model is known to be of use."""
-    folder = source.path or _downloaded(source.name, _SETTINGS)
+    folder = source.path or downloaded(source.name, _SETTINGS)
     if not (folder / "config.json").is_file():
         raise PackError(f"{source.name} has no config.json, so it is not a transformers model")
     return folder
@@ -50,7 +52,7 @@ def settings_folder(source: ModelSource) -> Path:
 def add_files(source: ModelSource, folder: Path, stage: Stage) -> None:
     for pattern in _WEIGHTS:
         if source.path is None:
-            folder = _downloaded(source.name, (*_SETTINGS, pattern))
+            folder = downloaded(source.name, (*_SETTINGS, pattern))
         if any(folder.glob(pattern)):
             break
     else:
@@ -62,77 +64,52 @@ def add_files(source: ModelSource, folder: Path, stage: Stage) -> None:
 
 
 def recipe(folder: Path) -> dict[str, Any]:
-    config = _read(folder / "config.json")
+    return {"kind": _task(folder, _read(folder / "config.json"))}
+
+
+def _task(folder: Path, config: dict[str, Any]) -> str:
+    if "pretrained_cfg" in config:  # timm's, whose preprocessing is in this file too
+        if config.get("num_classes") == 0:
+            raise _no_handler("a timm model with no classifier")
+        return "image-classification"
     architecture = (config.get("architectures") or ["a model with no architecture in its config.json"])[0]
-    task = next((task for pattern, task in _TASKS.items() if re.search(pattern, architecture)), None)
-    if (folder / "modules.json").exists() and task != "text-classification":
-        return _sentence_recipe(folder)
-    if (folder / "preprocessor_config.json").exists() != (task == "image-classification"):
-        if task == "image-classification":
+    has_processor = any((folder / name).exists() for name in _PROCESSOR_FILES)
+    if task := _first_match(_PICTURE_AND_SOUND_TASKS, architecture):
+        if not has_processor:
             raise PackError(f"{folder} has no preprocessor_config.json; save it with processor.save_pretrained")
-        task = None
-    if task is None or (task == "text-embedding" and config.get("is_encoder_decoder")):
-        raise PackError(f"pack has no handler for {architecture}; {_OWN_HANDLER}")
-    return _embedding_recipe(["mean"]) if task == "text-embedding" else {"kind": task}
+        return task
+    task = _first_match(_TEXT_TASKS, architecture)
+    if (folder / "modules.json").exists() and task != "text-classification":
+        return "sentence-embedding"
+    is_whole_encoder_decoder = config.get("is_encoder_decoder") and not architecture.endswith("EncoderModel")
+    if task is None or has_processor or (task == "sentence-embedding" and is_whole_encoder_decoder):
+        raise _no_handler(architecture)
+    return "reranking" if task == "text-classification" and _is_reranker(folder, config) else task
 
 
-def _embedding_recipe(pooling: list[str]) -> dict[str, Any]:
-    plain = {"normalize": False, "max_tokens": None, "lower_case": False, "prompt": ""}
-    return {"kind": "text-embedding", "pooling": pooling, **plain}
+def _is_reranker(folder: Path, config: dict[str, Any]) -> bool:
+    """A scorer of single texts has one label too, so it takes a mark of sentence-transformers, or a telling name."""
+    if len(config.get("id2label") or ()) != 1:
+        return False
+    folder = folder.resolve()
+    name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name  # the hub's cache has the id
+    is_marked = (folder / "modules.json").exists() or not _CROSS_ENCODER_KEYS.isdisjoint(config)
+    return is_marked or bool(_RERANKER_NAME.search(f"{name} {config.get('_name_or_path')}"))
 
 
-def _sentence_recipe(folder: Path) -> dict[str, Any]:
-    modules = _read(folder / "modules.json", list)
-    steps = [module["type"].rpartition(".")[2] for module in modules]
-    if steps not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        raise PackError(f"pack has no handler for the sentence-transformers steps {', '.join(steps)}; {_OWN_HANDLER}")
-    pooling = _read(folder / modules[1]["path"] / "config.json")
-    modes = pooling.get("pooling_mode") or [mode for switch, mode in _POOLING_SWITCHES.items() if pooling.get(switch)]
-    modes = [modes] if isinstance(modes, str) else modes
-    text = _read_optional(folder / "sentence_bert_config.json")
-    general = _read_optional(folder / "config_sentence_transformers.json")
-    prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name"), "")
-    if (
-        not modes
-        or not {*modes} <= {*_POOLING_SWITCHES.values()}
-        or (prompt and not pooling.get("include_prompt", True))
-    ):
-        raise PackError(f"pack has no handler for this model's pooling; {_OWN_HANDLER}")
-    return {
-        **_embedding_recipe(modes),
-        "normalize": "Normalize" in steps,
-        "max_tokens": text.get("max_seq_length"),
-        "lower_case": bool(text.get("do_lower_case")),
-        "prompt": prompt,
-    }
+def _first_match(tasks: dict[str, str], architecture: str) -> str | None:
+    return next((task for pattern, task in tasks.items() if re.search(pattern, architecture)), None)
 
 
-def _read_optional(path: Path) -> Any:
-    return _read(path) if path.exists() else {}
+def _no_handler(what: str) -> PackError:
+    return PackError(f"pack has no handler for {what}; serve it with a handler of your own, given with --handler")
 
 
-def _read(path: Path, kind: type = dict) -> Any:
+def _read(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
     except ValueError as error:
         raise PackError(f"{path} is not JSON: {error}") from None
-    if not isinstance(document, kind):
+    if not isinstance(document, dict):
         raise PackError(f"{path} is not what save_pretrained writes")
     return document
-
-
-def _downloaded(model_id: str, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    if not sys.stderr.isatty():
-        disable_progress_bars()
-    try:
-        return Path(snapshot_download(model_id, allow_patterns=list(patterns)))
-    except Exception as error:  # the hub's errors have changed their base classes along with its HTTP library
-        first_sentence = re.split(r"\.\s|\n", str(error).strip())[0]
-        reason = f"{type(error).__name__}: {first_sentence:.200}"
-        raise PackError(
-            f"{model_id!r} is no file or folder here, and Hugging Face did not give it ({reason}); "
-            "check the name, and set HF_TOKEN for a private model"
-        ) from None

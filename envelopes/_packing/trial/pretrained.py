@@ -1,9 +1,14 @@
-"""Tries a Hugging Face model on a text or an image."""
+"""Tries a Hugging Face model on a text, a picture or a recording."""
 
 from __future__ import annotations
 
 import io
+import json
+import logging
 import os
+import wave
+from collections.abc import Sequence
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from envelopes._core.tensor import Tensor
@@ -12,35 +17,68 @@ from envelopes._packing.trial.workbench import Call, Workbench
 from envelopes._schema.schema import Schema, assemble
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
+from envelopes.packed._huggingface import TASKS
 
-_MEDIA_TYPES = {"image": "image/jpeg", "text": "text/plain"}
+_MEDIA_TYPES: dict[tuple[str, ...], str] = {("image",): "image/jpeg", ("audio",): "audio/wav", ("text",): "text/plain"}
 _TEXT = "The weather is fine today."
+_QUESTION = "How is the weather?"
+_MAY_BE_A_RERANKER = (
+    "It scores single texts. If it is a reranker, pack it with a --sample-input that has a text and a text_pair."
+)
 
 
 def try_out(bench: Workbench) -> Schema:
     os.environ["HF_HUB_OFFLINE"] = "1"  # so an archive that needs the hub fails now
     recipe, files = bench.plan.details, bench.plan.samples
-    task = recipe["kind"]
-    names = ["image" if task == "image-classification" else "text"]
-    if task == "text-classification" and any(b"text_pair" in file.body or file.name == "text_pair" for file in files):
-        names.append("text_pair")
-    specs = tuple(TensorSpec(name, "BYTES", (-1,)) for name in names)
-    takes = Signature(specs, _MEDIA_TYPES.get(names[-1]))
-    calls = conforming(sample_calls(files, takes), takes) or [_default_call(task, bench.folder)]
-    bench.load_packed(recipe)
+    kind = recipe["kind"]
+    names = TASKS[kind].input_names
+    if kind == "text-classification":
+        if any(b"text_pair" in file.body or file.name == "text_pair" for file in files):
+            names = ("text", "text_pair")
+        elif not files and len(json.loads((bench.folder / "config.json").read_bytes()).get("id2label") or ()) == 1:
+            bench.notes.append(_MAY_BE_A_RERANKER)
+    if not TASKS[kind].gains_from_sharing:
+        bench.settings["share_calls"] = False
+    takes = Signature(tuple(TensorSpec(name, "BYTES", (-1,)) for name in names), _MEDIA_TYPES.get(names))
+    calls = conforming(sample_calls(files, takes), takes) or [_default_call(kind, names, bench.folder)]
+    _load(bench)
     answers = [bench.run(call) for call in calls]
     return assemble(takes, Signature(observed(answers, batched=answers[0])), calls[0])
 
 
-def _default_call(task: str, folder: Path) -> Call:
-    if task == "image-classification":
-        from PIL import Image
+def _load(bench: Workbench) -> None:
+    """A task checks the model as it loads, as for padding. What it warns a server of, `pack` tells its user."""
+    warnings = BufferingHandler(capacity=100)
+    logging.getLogger("envelopes.packed").addHandler(warnings)
+    bench.load_packed(bench.plan.details)
+    bench.notes += [record.getMessage() for record in warnings.buffer]
 
-        file = io.BytesIO()
-        Image.new("RGB", (8, 8), "gray").save(file, "PNG")
-        return {"image": Tensor("image", file.getvalue())}
-    if task == "fill-mask":
+
+def _default_call(kind: str, names: tuple[str, ...], folder: Path) -> Call:
+    values: Sequence[str | bytes] = [_QUESTION, _TEXT][-len(names) :]
+    if names == ("image",):
+        values = [_grey_picture()]
+    elif names == ("audio",):
+        values = [_silence()]
+    elif kind == "fill-mask":
         from transformers import AutoTokenizer
 
-        return {"text": Tensor("text", _TEXT.replace("fine", AutoTokenizer.from_pretrained(folder).mask_token))}
-    return {"text": Tensor("text", _TEXT)}
+        values = [_TEXT.replace("fine", AutoTokenizer.from_pretrained(folder).mask_token)]
+    return {name: Tensor(name, value) for name, value in zip(names, values)}
+
+
+def _grey_picture() -> bytes:
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.new("RGB", (8, 8), "gray").save(file, "PNG")
+    return file.getvalue()
+
+
+def _silence() -> bytes:
+    """A fifth of a second."""
+    file = io.BytesIO()
+    with wave.open(file, "wb") as recording:
+        recording.setparams((1, 2, 8000, 0, "NONE", ""))
+        recording.writeframes(bytes(3200))
+    return file.getvalue()

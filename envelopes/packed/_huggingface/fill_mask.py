@@ -1,0 +1,46 @@
+"""Proposes words for the mask in a text."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from envelopes._core.datatypes import Array
+from envelopes._core.errors import RequestError
+from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.passes import Passes
+from envelopes.packed._huggingface.text_task import TextTask
+
+_PROPOSALS = 5
+_MAX_PROPOSALS = 100
+
+
+class MaskFiller(TextTask):
+    auto_class = "AutoModelForMaskedLM"
+    parameter_names = ("top_k",)
+
+    def prepare(self, folder: Path) -> None:
+        super().prepare(folder)
+        self._passes = Passes(self.model, self.tokenizer, self.max_tokens)
+        self._passes.choose_padding(self._logits_at_mask, self.tokenizer.mask_token)
+
+    def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
+        count = options.whole_number("top_k", 1, min(_MAX_PROPOSALS, len(self.tokenizer))) or _PROPOSALS
+
+        def best(tokens: dict[str, torch.Tensor], mask: torch.Tensor) -> torch.Tensor:
+            scores, ids = self._logits_at_mask(tokens, mask).float().softmax(1).topk(count)
+            return torch.stack([scores, ids.float()], 1)
+
+        scores, ids = self._passes.run_texts(best, self.starts_of(inputs, "text"))[0].unbind(1)
+        words = [[self.tokenizer.decode([id]).strip() for id in row] for row in ids.long().tolist()]
+        return {"token": words, "score": scores}
+
+    def _logits_at_mask(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor) -> Any:
+        is_masked = tokens["input_ids"] == self.tokenizer.mask_token_id
+        if (is_masked.sum(1) != 1).any():
+            raise RequestError(
+                f"each text must hold {self.tokenizer.mask_token} once, within its first {self.max_tokens} tokens"
+            )
+        return self.model(**tokens).logits[is_masked]

@@ -1,0 +1,54 @@
+"""Finds the part of a long text that a model will see, without tokenizing the rest.
+
+A tokenizer reads a whole text before it truncates, and needs some 200 bytes of memory for each character. So it is
+given the start of the text, and a longer start until that yields more tokens than the model takes. The cut may fall
+within a word and change that word's tokens, so there must be some to spare, which truncation then drops.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from envelopes._core.errors import RequestError
+
+_SPARE_TOKENS = 128  # WordPiece spells out a word of up to 100 letters, and gives a longer one a single token
+_USUAL_CHARACTERS_PER_TOKEN = 6
+_MOST_CHARACTERS_PER_TOKEN = 400
+_RUN_LENGTH = 128
+# Runs of characters that many tokenizers read alike whatever their length: as no token, or as one unknown word.
+_RUNS = {r"[ \t\r\n]": " \t\r\n", "[0-9A-Za-z]": "aZ09"}
+
+
+class Shortener:
+    def __init__(self, tokenizer: Any, max_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        self._enough = max_tokens + _SPARE_TOKENS
+        self._idle_runs = [
+            re.compile(f"(?<!{kind})({kind}{{{_RUN_LENGTH}}}){kind}+")
+            for kind, sample in _RUNS.items()
+            if self._ids(f"a {sample * (_RUN_LENGTH // len(sample))} a") == self._ids(f"a {sample * _RUN_LENGTH} a")
+        ]
+
+    def __call__(self, text: str) -> str:
+        """A text that truncates to the same tokens as `text`. One that is cut has more tokens than the model takes."""
+        length = self._enough * _USUAL_CHARACTERS_PER_TOKEN
+        most = self._enough * _MOST_CHARACTERS_PER_TOKEN
+        has_runs = True
+        while len(text) > length:
+            part = text[-length:] if self._tokenizer.truncation_side == "left" else text[:length]
+            if len(self._ids(part)) >= self._enough:
+                return part
+            if length == most:
+                raise RequestError(
+                    f"a text goes on for over {most:,} characters with hardly any words; send less of it"
+                )
+            if has_runs and any(run.search(part) for run in self._idle_runs):
+                for run in self._idle_runs:
+                    text = run.sub(r"\1", text)
+                has_runs = False
+            length = min(length * 3, most)
+        return text
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

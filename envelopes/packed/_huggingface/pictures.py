@@ -1,0 +1,93 @@
+"""Reads the elements of a BYTES input as pictures."""
+
+from __future__ import annotations
+
+import io
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from envelopes._core.errors import RequestError
+from envelopes.packed._huggingface.task import OFFLINE
+
+# Pillow knows dozens more, and hands some of them to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_MAX_PIXELS = 64_000_000
+_MAX_ASPECT_RATIO = 100  # processors scale the short side up, and the long one with it
+_TIFF_BITS, _TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
+
+
+def load_processor(folder: Path) -> Any:
+    import transformers
+
+    # Pillow, so that the answers do not depend on whether torchvision is installed.
+    return transformers.AutoImageProcessor.from_pretrained(str(folder), backend="pil", **OFFLINE)
+
+
+def decoded(name: str, index: int, element: bytes) -> Any:
+    """The picture as a viewer shows it: upright, in 8-bit RGB, on white. Its size is checked before it is read."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    where = f"input {name!r}: element {index}"
+    try:
+        file = Image.open(io.BytesIO(element), formats=_FORMATS)
+        _check_size(*file.size, where)
+        image = ImageOps.exif_transpose(file)
+        return _on_white(_in_eight_bits(image, file, where) if image.mode[0] in "IF" else image)
+    except RequestError:
+        raise
+    except UnidentifiedImageError:
+        hint = '; mark base64 with the parameter content_type: "base64"' if element and element.isascii() else ""
+        raise RequestError(f"{where} is not an image in {', '.join(_FORMATS)}{hint}") from None
+    except Image.DecompressionBombError:
+        raise RequestError(f"{where} has more than {_MAX_PIXELS:,} pixels") from None
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
+        raise RequestError(f"{where} is a damaged image: {error}") from None
+
+
+def _check_size(width: int, height: int, where: str) -> None:
+    if width * height > _MAX_PIXELS or max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
+        raise RequestError(
+            f"{where} is {width} by {height} pixels; an image may have {_MAX_PIXELS:,}, "
+            f"and be {_MAX_ASPECT_RATIO} times as long as wide"
+        )
+
+
+def _in_eight_bits(image: Any, file: Any, where: str) -> Any:
+    """Scales a grey picture of more than 8 bits, which Pillow's own conversion would clip at 255.
+
+    Unsigned samples of 12 or 16 bits span their whole range. Floats and 32-bit or signed samples have no agreed white,
+    so they are taken only within the two ranges that pictures are commonly saved in: 0 to 1 for floats, and 0 to 255.
+    """
+    from PIL import Image
+
+    samples, tags = np.asarray(image), getattr(file, "tag_v2", {})
+    if image.mode.startswith("I;16") or file.format == "PNG":
+        white = 2 ** tags.get(_TIFF_BITS, (16,))[0] - 1
+    elif samples.min() >= 0 and samples.max() <= 255:
+        white = 1 if image.mode == "F" and samples.max() <= 1 else 255
+    else:
+        raise RequestError(
+            f"{where} has samples from {samples.min():g} to {samples.max():g}, and does not say which is white; "
+            "save it with 8 or 16 unsigned bits"
+        )
+    levels = np.multiply(samples, 255 / white, dtype=np.float32).round().astype(np.uint8)
+    if tags.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        levels = 255 - levels
+    if "transparency" in image.info:
+        levels[samples == image.info["transparency"]] = 255
+    return Image.fromarray(levels)
+
+
+def _on_white(image: Any) -> Any:
+    """Merely dropping the alpha channel would show what it hides: a black drawing on nothing would be all black."""
+    from PIL import Image
+
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    image = image.convert("RGBA")
+    page = Image.new("RGB", image.size, "white")
+    page.paste(image, mask=image)
+    return page

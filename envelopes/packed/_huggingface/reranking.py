@@ -1,0 +1,20 @@
+"""Scores documents for a query."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from envelopes._core.datatypes import Array
+from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.text_classification import TextClassifier
+
+
+class Reranker(TextClassifier):
+    """A cross-encoder is a classifier of pairs with one label."""
+
+    input_names = ("text", "text_pair")
+
+    def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
+        """Training marks many of them as regressions, but a relevance is from 0 to 1 whatever the loss was."""
+        outputs = super().answer(inputs, options)
+        return {**outputs, "score": outputs["logits"][:, 0].sigmoid()}

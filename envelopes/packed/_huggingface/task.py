@@ -1,0 +1,91 @@
+"""What every task shares: loading the model, and checking a request before the task sees it."""
+
+from __future__ import annotations
+
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from envelopes._core.datatypes import Array
+from envelopes._core.errors import ConfigError, RequestError, quote
+from envelopes._worker.tensor_handler import TensorHandler
+from envelopes.packed._huggingface.options import Options
+
+OFFLINE: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+
+_EXTRA_OF_LIBRARY = {
+    **dict.fromkeys(("timm", "torchvision"), "timm"),
+    "av": "speech",
+    **dict.fromkeys(("transformers", "PIL"), "huggingface"),
+}
+# Weights that no answer depends on: an encoder's pooler, and the vector with which speech models are trained.
+_UNUSED_WEIGHTS = re.compile(r"^pooler\.|\.masked_spec_embed$")
+
+
+class Task(TensorHandler):
+    auto_class = ""  # the name of the class in transformers that loads the model
+    input_names: tuple[str, ...] = ("text",)
+    parameter_names: tuple[str, ...] = ()
+    gains_from_sharing = True  # if not, a request in a shared call would only wait for the others
+
+    def __init__(self, recipe: Mapping[str, Any]) -> None:
+        self.recipe = recipe
+
+    def initialize(self, context: Any) -> None:
+        super().initialize(context)
+        folder = Path(context.system_properties["model_dir"])
+        try:
+            self.model = self._loaded_model(folder)
+            self.prepare(folder)
+        except ImportError as error:
+            raise _naming_the_extra(error) from None
+
+    def model_class(self, folder: Path) -> Any:
+        import transformers
+
+        return getattr(transformers, self.auto_class)
+
+    @abstractmethod
+    def prepare(self, folder: Path) -> None:
+        """Loads what the task needs beside `self.model`."""
+
+    @abstractmethod
+    def answer(self, inputs: dict[str, Array], options: Options) -> Any:
+        """The outputs, for inputs that are flat and not empty."""
+
+    def predict(self, inputs: dict[str, Array], parameters: dict[str, Any], stream: bool = False) -> Any:
+        for name, elements in inputs.items():
+            if not elements.size:
+                raise RequestError(f"input {name!r} has no elements")
+        options = Options(parameters, self.parameter_names, stream)
+        with torch.inference_mode():
+            return self.answer({name: elements.ravel() for name, elements in inputs.items()}, options)
+
+    def _loaded_model(self, folder: Path) -> Any:
+        import transformers
+
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call,unused-ignore]
+        # 16 bits round so coarsely that the size of a batch shows in the answers, and most CPUs are slow at them.
+        dtype = torch.float32 if self.device.type == "cpu" else "auto"
+        loader = self.model_class(folder)
+        model, report = loader.from_pretrained(str(folder), dtype=dtype, output_loading_info=True, **OFFLINE)
+        # transformers fills these with random numbers, so each worker would give answers of its own.
+        if missing := sorted(key for key in report["missing_keys"] if not _UNUSED_WEIGHTS.search(key)):
+            raise ConfigError(f"the checkpoint has no weights for {quote(missing)}; train the model before packing it")
+        return model.to(self.device).eval()
+
+
+def _naming_the_extra(error: ImportError) -> Exception:
+    """Python names a missing module in `error.name`. transformers, which checks first, names it only in a sentence."""
+    said = re.search(r"requires the (\w+) library", str(error))
+    for library, extra in _EXTRA_OF_LIBRARY.items():
+        if library.lower() == (said[1] if said else error.name or "").lower():
+            return ConfigError(
+                f"this model needs {library}; install torchserve-envelopes with its [{extra}] extra, "
+                f'as in: pip install ".[{extra}]"'
+            )
+    return error
