@@ -45,7 +45,8 @@ def stacked_tensor(name: str, results: Sequence[Any], shape: Shape | None) -> Te
 
 
 def json_tensor(name: str, results: Sequence[Any], shape: Shape, nan_literals: bool = False) -> Tensor:
-    texts = [write_result(result, nan_literals) for result in results]
+    # Copied, because each of orjson's results keeps kilobytes of spare room.
+    texts = [bytes(memoryview(write_result(result, nan_literals))) for result in results]
     return trusted_tensor(name, bytes_array(texts, shape), "BYTES", JSON_CONTENT)
 
 

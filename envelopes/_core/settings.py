@@ -11,6 +11,7 @@ from typing import Any
 from envelopes._core.errors import ConfigError, quote
 
 SCHEMA_KEYS = ("inputs", "outputs")
+_SURELY_OURS = ("share_calls", "retry_alone", "max_call_rows", "max_request_bytes", "max_response_bytes")
 _VARIABLE_PREFIX = "ENVELOPES_"
 # The commands' key, and what Kubernetes sets for a service named envelopes.
 _NO_SETTING = re.compile(r"^ENVELOPES_API_KEY$|_(SERVICE_HOST|PORT(_.*)?)$")
@@ -61,6 +62,27 @@ class Settings:
             if variable.startswith(_VARIABLE_PREFIX) and name not in names and not _NO_SETTING.search(variable):
                 raise ConfigError(f"{variable} is not a setting{_suggestion(name, names)}")
         return cls(**values)
+
+
+def check_placement(config: Mapping[Any, Any]) -> list[str]:
+    """Looks for our settings outside `envelope:` in a whole model-config.yaml, where they would have no effect.
+
+    The file's other keys belong to TorchServe and to the handler, and a handler may well have a `split` of its own.
+    So a key that is surely ours raises `ConfigError`, and one that only may be gives a warning, which is returned.
+    """
+    ours = {*(field.name for field in fields(Settings)), *SCHEMA_KEYS}
+    is_section_empty = "envelope" in config and not config["envelope"]
+    doubts = []
+    for key, value in config.items():
+        is_misspelt = bool(difflib.get_close_matches(str(key).lower(), ["envelope"], cutoff=0.75))
+        inner = [name for name in value if name in ours] if isinstance(value, Mapping) and key != "envelope" else []
+        if found := inner if is_misspelt else [name for name in inner if name in _SURELY_OURS]:
+            raise ConfigError(f"{', '.join(found)} in model-config.yaml must be under envelope:, not under {key}:")
+        if key in _SURELY_OURS or (key in ours and is_section_empty):
+            raise ConfigError(f"{key} in model-config.yaml must be indented under envelope:")
+        if key in ours:
+            doubts.append(f"{key} in model-config.yaml is left to the handler; as a setting, it goes under envelope:")
+    return doubts
 
 
 def _checked(name: str, value: Any, source: str) -> Any:

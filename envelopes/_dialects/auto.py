@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 from envelopes._codecs.npy import NPY_MAGIC
 from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY
@@ -12,10 +13,14 @@ from envelopes._core.errors import LimitError, RequestError
 from envelopes._core.messages import JSON, Message, Reply, Request
 from envelopes._core.tensor import Outputs, Tensor
 from envelopes._core.values import is_list
-from envelopes._dialects import oip, sagemaker, tfserving
+from envelopes._dialects import forms, oip, sagemaker, tfserving
 from envelopes._dialects.json_bodies import UNLABELLED, is_json_type, json_message, lazy_document
+from envelopes._dialects.json_passes import parse_json_with_care
 from envelopes._dialects.model import Model
 from envelopes._dialects.sagemaker_inputs import TABLE_TYPES, is_readable, looks_like_json
+from envelopes._dialects.streams import Stream, V2Stream
+from envelopes._dialects.text import completions, embeddings, generate, names, rerank, transcriptions
+from envelopes._dialects.text.answers import StreamableAnswer, TextAnswer
 
 # A worker is not told the route, so the gateway names the route's dialect in this header.
 DIALECT_HEADER = "envelopes-dialect"
@@ -23,7 +28,19 @@ SCHEMA_QUERY = "schema"  # as that header's value, with `describe: True`, asks f
 PLAIN = "plain"  # as that header's value, hands the request to a row handler as with no envelope
 END_MARK_HEADER = "envelopes-end-mark"  # what the worker is to put before the last body of a stream
 
-PARSERS = {"oip": oip.parse, "tfserving": tfserving.parse, "sagemaker": sagemaker.parse}
+PARSERS: dict[str, Callable[[Message, Model], Request]] = {
+    "oip": oip.parse,
+    "tfserving": tfserving.parse,
+    "sagemaker": sagemaker.parse,
+    names.GENERATE: partial(generate.parse, is_streamed=False),
+    names.GENERATE_STREAM: partial(generate.parse, is_streamed=True),
+    names.OPENAI_EMBEDDINGS: embeddings.parse,
+    names.OPENAI_COMPLETIONS: completions.parse_completion,
+    names.OPENAI_CHAT: completions.parse_chat,
+    names.OPENAI_TRANSCRIPTIONS: transcriptions.parse,
+    names.COHERE_RERANK: rerank.parse_cohere,
+    names.TEI_RERANK: rerank.parse_tei,
+}
 _RENDERERS = {
     oip.ReplyOptions: oip.render,
     tfserving.ReplyOptions: tfserving.render,
@@ -32,18 +49,60 @@ _RENDERERS = {
 
 
 def parse(message: Message, model: Model, preferred: str = "") -> Request | None:
-    """None if the request is in no dialect and goes to a row handler as it is.
+    """None if the request is in no dialect and goes to a row handler as it is. `preferred` is the server's dialect."""
+    return parse_json_with_care(lambda one: _parse(one, model, preferred), message, model)
 
-    The first rule that applies decides:
-    1. The gateway has named a dialect, or the body has v2's binary framing.
-    2. The body is JSON that only v2 or TF-Serving's row form can mean.
+
+def parse_form(form: forms.Form, message: Message, model: Model) -> Request | None:
+    """None if the form is a row handler's own business, or only wraps a body."""
+    dialect = message.headers.get(DIALECT_HEADER)
+    if dialect == names.OPENAI_TRANSCRIPTIONS:
+        return transcriptions.parse_form(form, model)
+    is_for_other_route = dialect in PARSERS and dialect != "sagemaker"
+    if model.takes_rows or is_for_other_route or forms.holds_a_body(form):
+        return None
+    return forms.parse(form, message, model)
+
+
+def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
+    renderer = _RENDERERS.get(type(request.reply_options))
+    return renderer(outputs, request, model) if renderer else request.reply_options.render(outputs)
+
+
+def stream(request: Request, render: Callable[[Outputs[Tensor], Request], Reply]) -> Stream | None:
+    """None unless the caller asked for a stream."""
+    options = request.reply_options
+    if type(options) is oip.ReplyOptions:
+        return V2Stream(options.stream_type, lambda one: render(one, request)) if options.stream_type else None
+    return options if isinstance(options, StreamableAnswer) and options.is_streamed else None
+
+
+def reads_notes(request: Request) -> bool:
+    return isinstance(request.reply_options, TextAnswer)
+
+
+def wanted_outputs(request: Request) -> list[str]:
+    """The names of the outputs that the reply is made of; empty for all of them."""
+    options = request.reply_options
+    if type(options) is oip.ReplyOptions:
+        return [one.name for one in options.wanted]
+    return [options.output] if isinstance(options, TextAnswer) else []
+
+
+def _parse(message: Message, model: Model, preferred: str) -> Request | None:
+    """The first rule that applies decides.
+
+    1. The gateway has named a dialect, or the server has one and the handler takes rows.
+    2. The body has v2's binary framing, or is JSON that only v2 or TF-Serving's row form can mean.
     3. A row handler without a schema is offered nothing else.
-    4. Other JSON goes by its structure, and any other body by its Content-Type. In doubt, the server's `preferred`
-       dialect or the route's takes it, and so words the error.
+    4. Other JSON goes by its structure, and any other body by its Content-Type. In doubt, the server's dialect or
+       the route's takes it, and so words the error.
     """
     headers, media_type = message.headers, message.media_type
     if headers.get(DIALECT_HEADER) in PARSERS:
         return PARSERS[headers[DIALECT_HEADER]](message, model)
+    if preferred and model.takes_rows:
+        return PARSERS[preferred](message, model)
     if JSON_LENGTH_HEADER in headers or media_type == SAGEMAKER_BINARY:
         return oip.parse(message, model)
     inflated, document = _as_json(message, model)
@@ -59,10 +118,6 @@ def parse(message: Message, model: Model, preferred: str = "") -> Request | None
     if inflated is not None and (media_type not in UNLABELLED - {""} or _expects_protocol(message, preferred)):
         return _by_structure(document, inflated, model, preferred)
     return _by_content_type(message, model, preferred)
-
-
-def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
-    return _RENDERERS[type(request.reply_options)](outputs, request, model)
 
 
 def _as_json(message: Message, model: Model) -> tuple[Message | None, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Callable
 
 from envelopes._core.settings import Settings
 from envelopes._schema.schema import Schema, signatures
@@ -20,6 +21,8 @@ class Model:
     takes_bare_values: bool = False  # a row handler with BaseHandler's own preprocess
     batch_size: int = 1
     is_workflow_node: bool = False
+    takes_parameters: bool = True
+    chat_prompt: Callable[[list[dict[str, str]]], str] | None = None  # makes a prompt of a chat's messages
 
     @cached_property
     def takes(self) -> Signature:

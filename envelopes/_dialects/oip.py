@@ -16,6 +16,9 @@ from envelopes._core.messages import JSON, OCTET_STREAM, Message, Reply, Request
 from envelopes._core.tensor import Outputs, Tensor
 from envelopes._dialects.json_bodies import json_message
 from envelopes._dialects.model import Model
+from envelopes._dialects.streams import STREAM_TYPES, V2_PIECES
+
+_REPLY_TYPES = (JSON, OCTET_STREAM, SAGEMAKER_BINARY, *STREAM_TYPES)
 
 
 class ReplyOptions(NamedTuple):
@@ -23,6 +26,7 @@ class ReplyOptions(NamedTuple):
     wanted: Sequence[v2.WantedOutput]
     binary_output: bool
     sagemaker_framing: bool
+    stream_type: str = ""  # one of STREAM_TYPES, if the caller asked for a stream
 
 
 def parse(message: Message, model: Model) -> Request:
@@ -50,15 +54,19 @@ def from_frame(document: Any, binary: BinarySection, message: Message, model: Mo
         if tensor is not None and tensor.datatype != spec.datatype:
             raise RequestError(f"input {quote(spec.name)} is {tensor.datatype}; the model expects {spec}")
     accept = message.headers.get("accept", "*/*")
-    if accept not in ("*/*", JSON):
-        acceptable(accept, (JSON, OCTET_STREAM, SAGEMAKER_BINARY))
+    best = JSON if accept in ("*/*", JSON) else acceptable(accept, _REPLY_TYPES)[0]
+    if best in STREAM_TYPES:
+        is_binary = best == V2_PIECES  # an event is text
+        wanted = [one._replace(binary=is_binary) for one in found.wanted]
+        options = ReplyOptions(found.id or message.id, wanted, is_binary, False, best)
+        return Request(found.inputs, found.parameters, options, found.extra_keys)
     sagemaker_framing = message.media_type == SAGEMAKER_BINARY or SAGEMAKER_BINARY in accept
     options = ReplyOptions(found.id or message.id, found.wanted, found.binary_output, sagemaker_framing)
     return Request(found.inputs, found.parameters, options, found.extra_keys)
 
 
 def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
-    request_id, wanted, binary_output, sagemaker_framing = request.reply_options
+    request_id, wanted, binary_output, sagemaker_framing, _ = request.reply_options
     if wanted:
         chosen: Iterable[tuple[Tensor, bool]] = [(_wanted_tensor(outputs, one), one.binary) for one in wanted]
     else:

@@ -32,13 +32,13 @@ def parse(message: Message, model: Model) -> Request:
         if oip.is_request(document):  # as Triton on SageMaker takes it
             return oip.from_frame(document, NO_BINARY, message, model)
         return from_document(document, message, model)
-    options = _reply_options(message, media_type, is_whole_body(media_type, model), model)
+    options = reply_options(message, media_type, is_whole_body(media_type, model), model)
     return Request(read_body(message, media_type, model), reply_options=options)
 
 
 def from_document(document: Any, message: Message, model: Model) -> Request:
     request, is_one_item = read_document(document, model)
-    return request._replace(reply_options=_reply_options(message, JSON, is_one_item, model))
+    return request._replace(reply_options=reply_options(message, JSON, is_one_item, model))
 
 
 def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
@@ -54,7 +54,7 @@ def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
     raise NotAcceptable(f"no type in Accept can hold the outputs ({'; '.join(refusals)})")
 
 
-def _reply_options(message: Message, request_type: str, is_one_item: bool, model: Model) -> ReplyOptions:
+def reply_options(message: Message, request_type: str, is_one_item: bool, model: Model) -> ReplyOptions:
     own_type = [model.gives.media_type] if model.gives.media_type else []
     mirrored = [request_type] if request_type in WRITERS else media_types_in(request_type)
     accept = message.headers.get("accept", "")

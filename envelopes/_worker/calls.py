@@ -1,21 +1,24 @@
-"""What the batcher asks of each kind of handler."""
+"""What the batcher and each kind of handler ask of one another."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Callable, Protocol
 
 from envelopes._core.errors import ResultError
 from envelopes._core.messages import Reply, Request
 from envelopes._worker.exchange import Exchange
+from envelopes._worker.faults import logger
 
 HandleFunction = Callable[[Any, Any], Any]  # takes the rows and the context
-# Calls a function of the context, with the context indexed by the given owners, and awaits its result if need be.
-Invoke = Callable[[Callable[[Any], Any], Sequence[Exchange]], Awaitable[Any]]
 
 
 class WrongCount(ResultError):
     """The results cannot be matched with the rows or requests of the call."""
+
+
+class NotShareable(Exception):
+    """A shared call was given up before it did any work, so its requests may run alone even where retries are off."""
 
 
 class Job:
@@ -34,8 +37,47 @@ class Job:
         self.key = key
 
 
+class Sharing:
+    """Whether requests may share a call to one handler.
+
+    A shared call's result is cut among its callers by position. A result that is not one for each row can still have
+    the right length by chance, and one caller would then get another's data. No single call can reveal that. But a
+    handler that gives such results will sooner or later give one of the wrong length, and is not trusted again.
+    """
+
+    def __init__(self, is_on: bool, model_name: str) -> None:
+        self.is_on = is_on
+        self._model_name = model_name
+
+    def check_count(self, results: int, rows: int) -> None:
+        """For row handlers. Many answer a bad batch with one error, and shortfalls alone never add up by chance."""
+        if results > rows:
+            self.stop(f"a call of {rows} row{'s' * (rows != 1)} gave {results} results")
+
+    def stop(self, reason: str) -> None:
+        if self.is_on:
+            self.is_on = False
+            logger.warning(
+                "Requests to %r will no longer share a call in this worker, because %s. "
+                "Set envelope.share_calls to false, so that they never do",
+                self._model_name,
+                reason,
+            )
+
+
+class Caller(Protocol):
+    async def invoke(self, function: Callable[[Any], Any], owners: Sequence[Exchange]) -> Any:
+        """Calls a function of the context, which is indexed by `owners`, and awaits its result if need be."""
+
+    def may_retry(self) -> bool: ...
+
+    def has_left(self, exchange: Exchange) -> bool: ...
+
+
 class Calls(Protocol):
-    async def run(self, jobs: Sequence[Job], invoke: Invoke, may_retry: Callable[[], bool]) -> Sequence[Any]:
+    sharing: Sharing
+
+    async def run(self, jobs: Sequence[Job], caller: Caller) -> Sequence[Any]:
         """Calls the handler, and gives each job's part of the result. A shared call leaves payloads untouched."""
 
     def finish(self, job: Job, part: Any) -> None:

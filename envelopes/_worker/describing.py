@@ -11,7 +11,7 @@ from envelopes._core.messages import JSON_HEADERS, Reply
 from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._dialects.model import Model
 from envelopes._schema.schema import assemble
-from envelopes._worker.calls import HandleFunction, Invoke
+from envelopes._worker.calls import Caller, HandleFunction
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.faults import FAULTS
 
@@ -26,10 +26,10 @@ def schema_reply(model: Model) -> Reply:
     return Reply(body, {**JSON_HEADERS, DIALECT_HEADER: SCHEMA_QUERY})
 
 
-async def description(exchange: Exchange, describe: HandleFunction, model: Model, invoke: Invoke) -> Reply:
+async def description(exchange: Exchange, describe: HandleFunction, model: Model, caller: Caller) -> Reply:
     """The handler's own description, else the v2 metadata."""
     try:
-        (result,) = await invoke(partial(describe, [exchange.row]), [exchange])
+        (result,) = await caller.invoke(partial(describe, [exchange.row]), [exchange])
         own: Any = json.loads(result if isinstance(result, (str, bytes, bytearray)) else write_result(result))
     except FAULTS:  # most handlers take the empty row for a request, and fail on it
         own = None

@@ -9,13 +9,15 @@ from functools import cache
 from typing import Any
 
 from envelopes._worker.calls import HandleFunction
+from envelopes._worker.overlapping import with_own_context
 from envelopes._worker.service import Service
 
 
 def entry_point(service: Service, handle_fn: HandleFunction, context: Any) -> HandleFunction:
     is_async_worker = (context.model_yaml_config or {}).get("asyncCommunication")
     if is_async_worker or (inspect.iscoroutinefunction(handle_fn) and asyncio._get_running_loop() is not None):
-        return lambda rows, context: service.serve(rows, context, None)
+        handler = getattr(handle_fn, "__self__", None)
+        return lambda rows, context: with_own_context(service.serve(rows, context, None), handler, context)
 
     def serve(rows: Any, context: Any) -> Any:
         # With `_run_to_end` nothing suspends, so one step runs the coroutine through, with no event loop.

@@ -10,12 +10,15 @@ from typing import Any
 
 from envelopes._core.compression import decompressed
 from envelopes._core.errors import LimitError, RequestError
-from envelopes._core.messages import JSON, TRACE_HEADERS, Decoded, Message, Reply
-from envelopes._dialects.auto import END_MARK_HEADER
+from envelopes._core.messages import EMPTY, JSON, TRACE_HEADERS, Decoded, Message, Reply
+from envelopes._dialects.auto import DIALECT_HEADER, END_MARK_HEADER
 from envelopes._dialects.model import Model
+from envelopes._dialects.streams import as_error_event
+from envelopes._dialects.text.names import in_protocol
 
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 _ROUTE_HEADERS = ("explain", "describe", "url_path")
+_STREAM_HEADER = "ts_stream_next"  # TorchServe puts it on a response when a chunk is sent
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _FRAMING_HEADERS = frozenset({"content-type", "content-length", "content-encoding", "transfer-encoding"})
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -25,19 +28,35 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 class Exchange:
     """One request of a TorchServe batch, and its answer once it has one."""
 
-    __slots__ = ("_echoed", "body", "headers", "id", "processor", "row")
+    __slots__ = ("_echoed", "_headers", "body", "has_sent_event", "id", "processor", "row")
 
     def __init__(self, row: Any, request_id: str, processor: Any) -> None:
         self.row = row
         self.id = request_id
         self.processor = processor
-        sent = processor.get_request_properties()  # beside the headers, this holds a dict for each form field
-        self.headers: dict[str, str] = {name.lower(): value for name, value in sent.items() if type(value) is str}
-        for name in _ROUTE_HEADERS:
-            if name in self.headers and self.headers[name] is not sent.get(name):
-                self._undo_lookalike(name, sent.get(name))
         self.body = b""
-        self._echoed: Mapping[str, str] = {}
+        self.has_sent_event = False
+        self._headers: dict[str, str] | None = None
+        self._echoed: Mapping[str, str] = EMPTY
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """In lower case."""
+        headers = self._headers
+        if headers is None:
+            sent = self.processor.get_request_properties()  # beside the headers, this holds a dict for each form field
+            headers = self._headers = {name.lower(): value for name, value in sent.items() if type(value) is str}
+            # Handlers read TorchServe's own headers in lower case only, so a caller's `Explain` must not count.
+            for name in _ROUTE_HEADERS:
+                if name in headers and headers[name] is not sent.get(name):
+                    del headers[name]
+                    if type(sent.get(name)) is str:
+                        headers[name] = sent[name]
+        return headers
+
+    @property
+    def has_streamed(self) -> bool:
+        return _STREAM_HEADER in self.processor.get_response_headers()
 
     @property
     def is_describe(self) -> bool:
@@ -68,6 +87,13 @@ class Exchange:
     def is_form(self) -> bool:
         return self.headers.get("content-type", "").lower().startswith(_FORM_TYPES)
 
+    def is_multipart(self) -> bool:
+        return self.headers.get("content-type", "").lower().startswith(_FORM_TYPES[1])
+
+    def field_type(self, field: str) -> str:
+        described = self.processor.get_request_property(field)
+        return str(described.get("content-type") or "") if isinstance(described, dict) else ""
+
     def message(self, max_bytes: int) -> Message:
         row, headers = self.row, self.headers
         field = "body" if "body" in row else "data"
@@ -96,6 +122,10 @@ class Exchange:
             self.processor.get_request_properties().update(self._echoed)
             self.processor.get_response_headers().update(self._echoed)
 
+    def show_parameters(self, parameters: dict[str, Any]) -> None:
+        """For rows that have no place for them. The context keeps dicts beside the headers already."""
+        self.processor.get_request_properties()["parameters"] = parameters
+
     def ignore_describe(self) -> None:
         """A caller's own `describe` header would make BaseHandler describe itself to everyone in the call."""
         self.processor.get_request_properties().pop("describe", None)
@@ -109,9 +139,12 @@ class Exchange:
 
     def forget_stream(self) -> None:
         """Drops the mark of a chunk that never left, which would make TorchServe answer in chunks."""
-        self.processor.get_response_headers().pop("ts_stream_next", None)
+        self.processor.get_response_headers().pop(_STREAM_HEADER, None)
 
     def answer(self, reply: Reply) -> None:
+        if reply.status >= 400:
+            reply = in_protocol(reply, self.headers.get(DIALECT_HEADER, ""))
+            reply = as_error_event(reply) if self.has_sent_event else reply
         response_headers = self.processor.get_response_headers()
         if response_headers:
             self._clean_response_headers(dropped=_FRAMING_HEADERS)
@@ -129,16 +162,10 @@ class Exchange:
     def mark_end(self) -> None:
         """Java passes on neither a stream's last status nor where its last body starts, so the body says both."""
         headers = self.processor.get_response_headers()
-        if "ts_stream_next" in headers and (mark := self.headers.get(END_MARK_HEADER)):
-            own_headers = {name: value for name, value in headers.items() if name != "ts_stream_next"}
+        if self.has_streamed and (mark := self.headers.get(END_MARK_HEADER)):
+            own_headers = {name: value for name, value in headers.items() if name != _STREAM_HEADER}
             head = json.dumps({"status": self.status, "headers": own_headers})
             self.body = f"{mark}{head}\n".encode() + self.body
-
-    def _undo_lookalike(self, name: str, own_value: Any) -> None:
-        """Handlers read TorchServe's own headers in lower case only, so a caller's `Explain` must not count."""
-        del self.headers[name]
-        if type(own_value) is str:
-            self.headers[name] = own_value
 
     def _clean_response_headers(self, dropped: frozenset[str]) -> None:
         """TorchServe's worker dies on a header that is no string, and miscounts a Content-Type that is not ASCII."""
@@ -152,60 +179,17 @@ class Exchange:
         response_headers.update(kept)
 
     def _form_field_type(self, field: str) -> str:
-        if self.headers["content-type"].lower().startswith(_FORM_TYPES[0]) or list(self.row) != [field]:
+        if not self.is_multipart() or list(self.row) != [field]:
             raise RequestError(
                 "TorchServe read the body as a form, because of its Content-Type; "
                 f"send the header Content-Type: {JSON}, or the type that the body has"
             )
-        described = self.processor.get_request_property(field)
-        return str(described.get("content-type") or "") if isinstance(described, dict) else ""
+        return self.field_type(field)
 
 
 def exchanges_of(rows: Sequence[Any], context: Any) -> list[Exchange]:
     ids, processors = context.request_ids or {}, context.request_processor
     return [Exchange(row, ids.get(index, ""), processors[index]) for index, row in enumerate(rows)]
-
-
-class CallContext:
-    """Indexes TorchServe's context by the rows of one call, and notes whether the handler streams."""
-
-    __slots__ = ("_context", "_ids", "_processors", "_socket", "has_streamed")
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-        self._ids, self._processors = context.request_ids, context.request_processor
-        self._socket = getattr(context, "cl_socket", None)
-        self.has_streamed = False
-
-    def indexed_by(self, owners: Sequence[Exchange]) -> Any:
-        """The context, with `owners[i]` behind index i. Call `restore` before TorchServe sees it again."""
-        self.has_streamed = False
-        ids = {index: owner.id for index, owner in enumerate(owners)}
-        self._set(ids, _MetricIds(ids), [owner.processor for owner in owners], self._socket and self)
-        return self._context
-
-    def restore(self) -> None:
-        self._set(self._ids, self._ids, self._processors, self._socket)
-
-    def sendall(self, frame: bytes) -> None:
-        self.has_streamed = True
-        self._socket.sendall(frame)  # type: ignore[union-attr]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._socket, name)
-
-    def _set(self, ids: Any, metric_ids: Any, processors: Any, socket: Any) -> None:
-        context = self._context
-        context.request_ids, context.request_processor, context.cl_socket = ids, processors, socket
-        if context.metrics is not None:
-            context.metrics.request_ids = metric_ids
-
-
-class _MetricIds(dict[int, str]):
-    """TorchServe joins `values()` into each metric's log line, where a request of many rows belongs once."""
-
-    def values(self) -> Any:
-        return dict.fromkeys(super().values()).keys()
 
 
 def _ascii_line(text: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import json
 import time
 import uuid
 from collections.abc import Coroutine, Mapping, Sequence
@@ -15,12 +14,12 @@ import ts
 from ts.context import RequestProcessor
 
 from envelopes._core.errors import ResultError
-from envelopes._core.messages import JSON, Body, Message, Reply
+from envelopes._core.messages import Body, Message, Reply
 from envelopes._core.torchserve_errors import torchserve_error
 from envelopes._worker.calls import HandleFunction
 from envelopes._worker.faults import plain_fault_reply
 from envelopes._worker.outlet import CallerLeft, HostSocket, Outlet
-from envelopes._worker.plain_calls import checked_results, serialised
+from envelopes._worker.plain_calls import checked_results, decoded, serialised
 
 Field = tuple[str, str, Body]  # a row's key, its content type and its value
 
@@ -45,7 +44,7 @@ class HostedRequest(RequestProcessor):  # type: ignore[misc]
         self.row: dict[str, Any] = {}
         described: dict[str, Any] = {}
         for name, content_type, value in fields:
-            self.row[name] = _decoded(content_type, value) if decodes else value
+            self.row[name] = decoded(content_type, value) if decodes else value
             described[name] = {"content-type": content_type}
         described.update(headers)
         RequestProcessor.__init__(self, described)
@@ -164,13 +163,3 @@ def _settle_all(requests: Sequence[HostedRequest], outlet: Outlet, error: Except
         reply = plain_fault_reply(error, ", ".join(request.id for request in requests), is_shared=False)
     for request in requests:
         request.settle(reply, outlet)
-
-
-def _decoded(content_type: str, value: Body) -> Any:
-    """What TorchServe makes of a value under `decode_input_request=true`. One that it cannot decode stays bytes."""
-    try:
-        if content_type == JSON:
-            return json.loads(value.decode())
-        return value.decode() if content_type.startswith("text") else value
-    except (ValueError, RecursionError):
-        return value

@@ -12,10 +12,12 @@ from typing import Any
 import yaml
 
 from envelopes._core.errors import ConfigError
-from envelopes._core.settings import Settings
+from envelopes._core.settings import Settings, check_placement
 from envelopes._dialects.model import Model
 from envelopes._schema.schema import ARCHIVE_FILE, Schema, overlaid
-from envelopes._worker.reply_limit import frontend_reply_limit
+from envelopes._worker import frontend
+from envelopes._worker.faults import logger
+from envelopes._worker.predictor import takes_parameters
 from envelopes._worker.row_calls import takes_bare_values
 
 
@@ -29,6 +31,7 @@ def check_unpacked_archive(folder: Path) -> None:
 
 
 def read_settings(config: Mapping[str, Any]) -> Settings:
+    check_placement(config)
     settings = Settings.read(config.get("envelope"), os.environ)
     if settings.enabled and config.get("continuousBatching"):
         raise ConfigError(
@@ -38,13 +41,15 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def load_model(context: Any, handler: object, takes_rows: bool) -> Model:
+def load_model(context: Any, handler: Any, takes_rows: bool) -> Model:
     config = context.model_yaml_config or {}
     settings = read_settings(config)
+    for doubt in check_placement(config):
+        logger.warning("%s", doubt)
     if config.get("sequenceBatching"):  # a second try would advance a sequence twice
         settings = dataclasses.replace(settings, retry_alone=False)
     if settings.max_response_bytes is None:
-        settings = dataclasses.replace(settings, max_response_bytes=frontend_reply_limit())
+        settings = dataclasses.replace(settings, max_response_bytes=frontend.reply_limit())
     properties = context.system_properties
     folder = properties.get("model_dir")
     return Model(
@@ -56,6 +61,8 @@ def load_model(context: Any, handler: object, takes_rows: bool) -> Model:
         takes_bare_values=takes_rows and takes_bare_values(handler),
         batch_size=properties.get("batch_size") or 1,
         is_workflow_node=_is_workflow_node(context.model_name, context.manifest or {}),
+        takes_parameters=takes_rows or takes_parameters(handler.predict),
+        chat_prompt=chat_prompt if callable(chat_prompt := getattr(handler, "chat_prompt", None)) else None,
     )
 
 

@@ -6,11 +6,15 @@ from abc import ABC, abstractmethod
 from typing import Any, Callable
 
 from envelopes._core.errors import LimitError
-from envelopes._core.messages import Reply, Request
+from envelopes._core.messages import Reply, Request, error_reply
 from envelopes._core.tensor import Outputs, Tensor
+from envelopes._dialects import auto
 from envelopes._dialects.model import Model
+from envelopes._dialects.notes import NOTES
+from envelopes._dialects.streams import EVENT_STREAM, HEADERS, Stream
 from envelopes._schema.enforcement import conforming_outputs
 from envelopes._worker.calls import Job
+from envelopes._worker.deadline import OutOfTime
 from envelopes._worker.faults import fault_reply, handler_status_reply
 
 FormatOutput = Callable[[Outputs[Tensor], Request], Reply]
@@ -33,18 +37,31 @@ class DialectCalls(ABC):
         outputs = self.outputs(job, part)
         if model.gives.specs and not exchange.is_explain:
             outputs = conforming_outputs(outputs, model.gives)
-        reply = self._format_output(outputs, job.request)
+        if not NOTES.isdisjoint(outputs) and not auto.reads_notes(job.request):
+            outputs = Outputs({name: one for name, one in outputs.items() if name not in NOTES}, outputs.parameters)
+        stream = self.stream_of(job)
+        if stream is not None and stream.media_type == EVENT_STREAM and not exchange.has_streamed:
+            reply = Reply(stream.piece(outputs) + stream.end(outputs), HEADERS[EVENT_STREAM])
+        else:
+            reply = self._format_output(outputs, job.request)
         check_reply_size(reply.body, model)
         exchange.answer(reply)
 
     def failure(self, job: Job, error: BaseException, is_shared: bool) -> Reply:
+        if isinstance(error, OutOfTime):
+            return error_reply(error.status, str(error))
         return fault_reply(error, job.exchange.id, getattr(job.request.reply_options, "id", ""), is_shared)
+
+    def stream_of(self, job: Job) -> Stream | None:
+        return auto.stream(job.request, self._format_output)
 
 
 def check_reply_size(body: bytes, model: Model) -> None:
     """TorchServe's own answer to an oversized reply is to kill the worker, and with it the whole batch."""
     limit = model.settings.max_response_bytes
     if limit is not None and len(body) > limit:
-        raise LimitError(
-            f"a reply of {len(body):,} bytes", "max_response_bytes, and TorchServe's max_response_size", limit
-        )
+        raise reply_too_large(len(body), limit)
+
+
+def reply_too_large(length: int, limit: int) -> LimitError:
+    return LimitError(f"a reply of {length:,} bytes", "max_response_bytes, and TorchServe's max_response_size", limit)

@@ -6,18 +6,27 @@ import sys
 from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, Callable
+from typing import Any
 
 from envelopes._core.json_reader import detached
-from envelopes._core.limits import check_row_count
 from envelopes._core.messages import Request
 from envelopes._core.results import json_tensor, snapshot
-from envelopes._core.tensor import Outputs, Shape, Tensor, is_array
+from envelopes._core.tensor import Outputs, Shape, Tensor, arrived_as_text, is_array
 from envelopes._dialects.model import Model
-from envelopes._worker.calls import HandleFunction, Invoke, Job, WrongCount
+from envelopes._worker.calls import Caller, HandleFunction, Job, Sharing, WrongCount
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.replies import DialectCalls, FormatOutput
-from envelopes._worker.rows import RowGroup, bare_values, check_row_cost, full_rows, named_outputs, row_group
+from envelopes._worker.row_kinds import kinds
+from envelopes._worker.rows import (
+    RowGroup,
+    bare_values,
+    check_instance_cost,
+    check_row_cost,
+    full_rows,
+    named_outputs,
+    row_group,
+    with_parameters,
+)
 
 _LONE_OUTPUT = "output-0"
 _IMAGE_BATCH_RANK = 4
@@ -43,32 +52,38 @@ class RowCalls(DialectCalls):
         super().__init__(model, format_output)
         self._handle = handle
         self._is_vision = is_vision
+        self.sharing = Sharing(model.settings.share_calls, model.name)
 
     def job(self, exchange: Exchange, request: Request) -> Job:
         settings = self._model.settings
         may_share = settings.share_calls and not exchange.is_explain
+        if request.parameters:
+            exchange.show_parameters(detached(dict(request.parameters)))
         if request.rows is not None:
-            check_row_count(len(request.rows), settings)
-            return Job(self, exchange, request, (), len(request.rows), "ready-made rows" if may_share else None)
+            check_instance_cost(request, settings)
+            key = (kinds(request.rows), repr(request.parameters or "")) if may_share else None
+            return Job(self, exchange, request, (), len(request.rows), key)
         groups = [row_group(tensor, self._splits(tensor)) for tensor in request.inputs.values()]
         check_row_cost(groups, request, settings)
         size = sum(group.size for group in groups)
         return Job(self, exchange, request, groups, size, self._key(groups) if may_share and size else None)
 
-    async def run(self, jobs: Sequence[Job], invoke: Invoke, may_retry: Callable[[], bool]) -> Sequence[Any]:
+    async def run(self, jobs: Sequence[Job], caller: Caller) -> Sequence[Any]:
         owners = [job.exchange for job in jobs for _ in range(job.size)]
         if not owners:
             return [[]]
         rows = [row for job in jobs for row in self._rows(job, keep_untouched=len(owners) > 1)]
-        results = _listed(await invoke(partial(self._handle, rows), owners))
+        results = _listed(await caller.invoke(partial(self._handle, rows), owners))
+        if jobs[0].key is not None:
+            self.sharing.check_count(len(results), len(owners))
         if len(results) == len(owners):
             remaining = iter(results)
             return [list(islice(remaining, job.size)) for job in jobs]
         if len(jobs) == 1:
             if jobs[0].exchange.status >= 400 or (results and self._takes_any_count(jobs[0])):
                 return [results]
-            if len(owners) > 1 and may_retry():
-                return [await self._row_by_row(jobs[0], invoke)]
+            if len(owners) > 1 and caller.may_retry():
+                return [await self._row_by_row(jobs[0], caller)]
         raise _wrong_count(len(results), len(owners))
 
     def outputs(self, job: Job, part: Any) -> Outputs[Tensor]:
@@ -98,7 +113,9 @@ class RowCalls(DialectCalls):
     def _key(self, groups: Sequence[RowGroup]) -> Hashable | None:
         if len(groups) > 1 or self._is_bare_vector(groups):
             return None
-        return (groups[0].tensor.datatype, groups[0].row_shape) if self._model.takes_bare_values else "tensor rows"
+        tensor = groups[0].tensor
+        is_text = tensor.datatype == "BYTES" and arrived_as_text(tensor)
+        return tensor.datatype, is_text, groups[0].row_shape if self._model.takes_bare_values else None
 
     def _is_bare_vector(self, groups: Sequence[RowGroup]) -> bool:
         """Such rows reach the model as the vector that was sent, which may be one sample rather than a batch."""
@@ -112,17 +129,18 @@ class RowCalls(DialectCalls):
     def _rows(self, job: Job, keep_untouched: bool) -> list[Any]:
         request = job.request
         if request.rows is not None:
-            return detached(list(request.rows)) if keep_untouched else list(request.rows)
+            rows = detached(list(request.rows)) if keep_untouched else list(request.rows)
+            return rows if self._model.settings.stock else with_parameters(rows, request.parameters)
         if self._model.takes_bare_values:
             return [value for group in job.payload for value in bare_values(group)]
         return [row for group in job.payload for row in full_rows(group, request)]
 
-    async def _row_by_row(self, job: Job, invoke: Invoke) -> list[Any]:
+    async def _row_by_row(self, job: Job, caller: Caller) -> list[Any]:
         """Serves handlers that read only row 0."""
         job.exchange.forget_response()
         results = []
         for row in self._rows(job, keep_untouched=False):
-            answered = _listed(await invoke(partial(self._handle, [row]), [job.exchange]))
+            answered = _listed(await caller.invoke(partial(self._handle, [row]), [job.exchange]))
             if job.exchange.status >= 400:
                 return answered
             if len(answered) != 1:

@@ -15,7 +15,7 @@ from envelopes._core.limits import check_row_count
 from envelopes._core.messages import Request
 from envelopes._core.results import columns_if_table, is_dict_of_arrays, output_name, result_tensor, stacked_tensor
 from envelopes._core.settings import Settings
-from envelopes._core.tensor import Outputs, Shape, Tensor, arrived_as_text
+from envelopes._core.tensor import Outputs, Parameters, Shape, Tensor, arrived_as_text
 from envelopes._schema.signature import Signature
 
 _LISTS_PER_NUMBER = 4
@@ -58,6 +58,26 @@ def check_row_cost(groups: Sequence[RowGroup], request: Request, limits: Setting
         repeated_keys += keys_in_a_row * (group.size - 1)
     if repeated_keys > _REPEATED_KEYS_PER_ROW * limits.max_rows:
         raise LimitError("the count of parameters and extra keys repeated in the rows", "max_rows", limits.max_rows)
+
+
+def check_instance_cost(request: Request, limits: Settings) -> None:
+    rows = request.rows or ()
+    check_row_count(len(rows), limits)
+    if len(request.parameters) * (len(rows) - 1) > _REPEATED_KEYS_PER_ROW * limits.max_rows:
+        raise LimitError("the count of parameters repeated in the rows", "max_rows", limits.max_rows)
+
+
+def with_parameters(instances: list[Any], parameters: Parameters) -> list[Any]:
+    """An instance in the form of TorchServe's own rows gets them as a v2 row does. Any other may be pure data."""
+    if not parameters:
+        return instances
+    fresh = detached(dict(parameters))
+    return [
+        {**one, "parameters": {**fresh, **one.get("parameters", {})}}
+        if type(one) is dict and ("data" in one or "body" in one) and type(one.get("parameters", {})) is dict
+        else one
+        for one in instances
+    ]
 
 
 def bare_values(group: RowGroup) -> list[Any]:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any, Callable
+from typing import Any
 
-from envelopes._core.errors import LimitError, RequestError
+from envelopes._core.errors import RequestError
 from envelopes._core.limits import check_empty_shapes
-from envelopes._core.messages import Message, Request
-from envelopes._dialects.auto import DIALECT_HEADER, PLAIN, SCHEMA_QUERY
+from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._dialects.model import Model
 from envelopes._schema.enforcement import conforming_inputs
+from envelopes._worker import frontend, shortcut
 from envelopes._worker.batcher import Batcher, RunToEnd, grouped
 from envelopes._worker.calls import HandleFunction, Job
 from envelopes._worker.describing import description, schema_reply
 from envelopes._worker.exchange import Exchange, exchanges_of
 from envelopes._worker.faults import FAULTS, fault_reply
 from envelopes._worker.plain_calls import PlainCalls
+from envelopes._worker.reading import Reader
 from envelopes._worker.row_calls import RowCalls
+from envelopes._worker.sequences import SequenceHeaders
 from envelopes._worker.tensor_calls import TensorCalls
 
 
@@ -28,32 +30,40 @@ class Service:
     def __init__(
         self,
         model: Model,
-        parse_input: Callable[[Message], Request | None],
+        reader: Reader,
         calls: RowCalls | TensorCalls,
         handle: HandleFunction,
-        passes_the_unreadable: bool,
+        context: Any,
+        is_built_in: bool,
     ) -> None:
+        """`is_built_in` says that no subclass of `Envelope` reads or writes messages in its own way."""
+        config = context.model_yaml_config or {}
         self._model = model
-        self._parse_input = parse_input
+        self._reader = reader
         self._calls = calls
         self._handle = handle
-        self._plain_calls = PlainCalls(handle, model)
-        self._passes_the_unreadable = passes_the_unreadable and model.takes_rows
+        self._plain_calls = PlainCalls(handle, model, calls.sharing)
+        self._sequences = SequenceHeaders(context) if config.get("sequenceBatching") else None
+        is_timed = not config.get("asyncCommunication")
+        self._timeout = frontend.response_timeout(config, context.manifest or {}) if is_timed else None
+        self._job = (
+            shortcut.Shortcut(self._long_job).job if is_built_in and shortcut.is_possible(model) else self._long_job
+        )
 
     async def serve(self, rows: Sequence[Any], context: Any, run_to_end: RunToEnd | None) -> list[bytes]:
         model = self._model
         exchanges = exchanges_of(rows, context)
-        batcher = Batcher(context, model.settings.retry_alone, run_to_end)
+        batcher = Batcher(context, model.settings.retry_alone, run_to_end, self._timeout)
         jobs = []
         for exchange in exchanges:
             try:
-                is_describe = exchange.is_describe
-                if is_describe and exchange.headers.get(DIALECT_HEADER) == SCHEMA_QUERY:
+                job = self._job(exchange)
+                if job is not None:
+                    jobs.append(job)
+                elif exchange.headers.get(DIALECT_HEADER) == SCHEMA_QUERY:
                     exchange.answer(schema_reply(model))
-                elif is_describe and not exchange.row:
-                    exchange.answer(await description(exchange, self._handle, model, batcher.invoke))
                 else:
-                    jobs.append(self._job(exchange))
+                    exchange.answer(await description(exchange, self._handle, model, batcher))
             except FAULTS as error:
                 fault = RequestError("the JSON is nested too deeply") if isinstance(error, RecursionError) else error
                 exchange.carry_trace_headers()
@@ -69,36 +79,26 @@ class Service:
             self._raise_if_unheard(batcher.failed[0], exchanges)
         return [exchange.body for exchange in exchanges]
 
-    def _job(self, exchange: Exchange) -> Job:
-        model = self._model
-        request = self._request(exchange)
+    def _long_job(self, exchange: Exchange) -> Job | None:
+        """None for a question about the model."""
+        model, headers = self._model, exchange.headers
+        if exchange.is_describe and (not exchange.row or headers.get(DIALECT_HEADER) == SCHEMA_QUERY):
+            return None
+        request = self._reader.request(exchange)
         if request is None:
             if not model.takes_rows:
                 raise RequestError("the request is in no format that this model reads")
             return self._plain_calls.job(exchange)
         exchange.carry_trace_headers()
-        if "describe" in exchange.headers:
+        if "describe" in headers:
             exchange.ignore_describe()
+        if self._sequences is not None:
+            self._sequences.apply(request.parameters, exchange)
         if len(request.inputs) > 1:  # the codecs have checked each alone
             check_empty_shapes({name: tensor.shape for name, tensor in request.inputs.items()}, model.settings)
         if model.takes.specs and request.rows is None:
             request = request._replace(inputs=conforming_inputs(request.inputs, model.takes))
         return self._calls.job(exchange, request)
-
-    def _request(self, exchange: Exchange) -> Request | None:
-        model = self._model
-        if model.takes_rows and (exchange.headers.get(DIALECT_HEADER) == PLAIN or exchange.is_workflow_step(model)):
-            return None
-        may_pass = self._passes_the_unreadable and DIALECT_HEADER not in exchange.headers
-        if may_pass and exchange.is_form():
-            return None
-        try:
-            message = exchange.message(model.settings.max_request_bytes)
-        except RequestError as error:
-            if may_pass and not isinstance(error, LimitError):
-                return None
-            raise
-        return self._parse_input(message)
 
     def _raise_if_unheard(self, failed: Exchange, exchanges: Sequence[Exchange]) -> None:
         """Workflows and TorchServe's own gRPC service take any reply for a success, unless the whole batch fails."""

@@ -7,6 +7,7 @@ from typing import Any
 from envelopes._codecs import v2
 from envelopes._dialects.auto import DIALECT_HEADER
 from envelopes._dialects.model import Model
+from envelopes._dialects.streams import V2_PIECES
 from envelopes._worker.calls import HandleFunction
 from envelopes._worker.faults import logger
 from envelopes._worker.outlet import Outlet
@@ -23,7 +24,9 @@ def warm_up(entry_point: HandleFunction, model: Model, context: Any) -> None:
     is_text = model.takes.sample_kind != "bytes" and any(spec.datatype == "BYTES" for spec in model.takes.specs)
     body, headers = v2.write_request(example.values(), binary=not is_text, parameters={"binary_data_output": True})
     fields = [("body", headers["content-type"], bytearray(body))]
-    request = HostedRequest("warm-up", {**headers, DIALECT_HEADER: "oip", "explain": "False"}, fields)
+    request = HostedRequest(
+        "warm-up", {**headers, DIALECT_HEADER: "oip", "accept": V2_PIECES, "explain": "False"}, fields
+    )
     kept = dict(vars(context))
     try:
         Host(entry_point, context).run([request], Outlet())

@@ -6,7 +6,7 @@ from typing import Any
 
 from envelopes._core.errors import ConfigError, quote
 from envelopes._worker.calls import HandleFunction
-from envelopes._worker.envelope import DIALECTS, Envelope, SelfEnveloped, reaches_envelope_directly
+from envelopes._worker.envelope import DIALECTS, Envelope, Wrapper, brings_envelope, load
 
 
 def wrap(handler: Any, dialect: str | type[Envelope] = "auto") -> HandleFunction:
@@ -20,7 +20,7 @@ def wrap(handler: Any, dialect: str | type[Envelope] = "auto") -> HandleFunction
     return _Wrapped(handler, DIALECTS[dialect] if isinstance(dialect, str) else dialect)
 
 
-class _Wrapped(SelfEnveloped):
+class _Wrapped(Wrapper):
     def __init__(self, handler: Any, dialect: type[Envelope]) -> None:
         self._handler = handler
         self._dialect = dialect
@@ -31,8 +31,8 @@ class _Wrapped(SelfEnveloped):
             self._envelope = self._load(context)
         return None if data is None else self._envelope.handle(data, context)
 
-    def _only_calls_envelope(self, handle_fn: HandleFunction) -> bool:
-        return self._envelope is not None and reaches_envelope_directly(self._envelope.handle)
+    def envelope(self) -> Envelope | None:
+        return self._envelope
 
     def _load(self, context: Any) -> Envelope:
         handler = self._handler() if isinstance(self._handler, type) else self._handler
@@ -41,6 +41,6 @@ class _Wrapped(SelfEnveloped):
             handler.initialize(context)
         else:
             handler(None, context)
-        if not isinstance(handler, SelfEnveloped):
-            envelope._load(context)
+        if not brings_envelope(handler):
+            load(envelope, context)
         return envelope

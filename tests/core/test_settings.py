@@ -30,12 +30,22 @@ def test_variables_that_kubernetes_sets_for_a_service_are_no_settings():
         ({"envelope": "oip"}, "must hold settings"),
         ({"envelope": {"inputs": [{"name": "x", "datatype": "float32", "shape": [1]}]}}, "as FP32"),
         ({"envelope": {"inputs": [{"name": "x", "datatype": "FP32", "dims": [1]}]}}, r"envelope.inputs\[0\]"),
+        ({"envelopes": {"split": True}}, "split in model-config.yaml must be under envelope:, not under envelopes:"),
+        ({"Envelope": {"inputs": []}}, "not under Envelope:"),
+        ({"handler": {"share_calls": False}}, "share_calls .* not under handler:"),
+        ({"retry_alone": False}, "retry_alone in model-config.yaml must be indented"),
+        ({"envelope": None, "split": True}, "split in model-config.yaml must be indented"),
         ({"continuousBatching": True}, "continuousBatching cannot run behind an envelope"),
     ],
 )
 def test_a_wrong_setting_fails_the_load(config, words):
     with pytest.raises(ValueError, match=words):
         LocalModel(Echo, config=config)
+
+
+def test_a_key_that_may_be_the_handlers_own_only_gets_a_warning(caplog):
+    LocalModel(Echo, config={"split": "test", "handler": {"enabled": True}})
+    assert [record.getMessage().split()[0] for record in caplog.records] == ["split"]
 
 
 def test_a_misspelt_variable_fails_the_load(monkeypatch):

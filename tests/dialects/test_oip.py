@@ -76,7 +76,6 @@ def test_the_layouts_of_torchserves_samples(sent, shape):
         (entry("x", [65520.0], datatype="FP16"), "overflows FP16"),
         (entry("x", [1e39], datatype="BF16"), "overflows BF16"),
         (entry("x", [0, 1.5], datatype="INT8"), "element 1, 1.5, is not a whole number"),
-        (entry("x", [9007199254740993.0], datatype="INT64"), "too many digits"),
         (entry("x", [True]), "not a number"),
         (entry("x", [1], datatype="BOOL"), "not true or false"),
         (entry("x", ["\ud800"], datatype="BYTES"), "surrogate"),

@@ -71,3 +71,11 @@ def data(reply):
 def error(reply, status):
     assert status_of(reply) == status, getattr(reply, "text", reply)
     return reply.json()["error"]
+
+
+def events(reply):
+    """What a stream of server-sent events holds: JSON, or OpenAI's `[DONE]`."""
+    assert reply.headers["content-type"] == "text/event-stream"
+    body = reply.content if hasattr(reply, "content") else reply.body
+    lines = [line[6:] for line in body.split(b"\n") if line.startswith(b"data: ")]
+    return [line.decode() if line == b"[DONE]" else json.loads(line) for line in lines]

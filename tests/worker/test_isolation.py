@@ -12,7 +12,7 @@ from support.wire import CSV, JSON, NPY, data, entry, error, npy, per_row, predi
 from ts.handler_utils.utils import send_intermediate_predict_response
 from ts.utils.util import PredictionException
 
-from envelopes import RequestError
+from envelopes import Outputs, RequestError
 from envelopes.testing import LocalModel, message
 
 
@@ -46,6 +46,34 @@ def moody_rows(rows, context):
     return results
 
 
+def stacked_rows(rows, context):
+    """As most handlers do, it makes one array of its rows, and so one datatype."""
+    values = [row.get("data") or list(row["body"]) if isinstance(row, dict) else row for row in rows or ()]
+    return [[repr(one), context.get_request_header(i, "parameters")] for i, one in enumerate(np.array(values).tolist())]
+
+
+def with_a_summary(inputs, parameters):
+    return Outputs(moody_tensors(inputs, parameters), {"last": repr([array.flat[-1] for array in inputs.values()])})
+
+
+def awaiting(function):
+    async def later(*given):
+        await asyncio.sleep(0)
+        return function(*given)
+
+    return lambda first, second: None if first is None else later(first, second)
+
+
+HANDLERS = {
+    "tensors": predicting(moody_tensors),
+    "response parameters": predicting(with_a_summary),
+    "async tensors": predicting(awaiting(moody_tensors)),
+    "rows": moody_rows,
+    "stacked rows": stacked_rows,
+    "async rows": awaiting(stacked_rows),
+}
+
+
 @st.composite
 def requests(draw):
     shape = draw(st.sampled_from([(2,), (1, 2), (2, 2), (1, 3)]))
@@ -58,7 +86,7 @@ def requests(draw):
             )
         )
     ).reshape(shape)
-    tensor = entry("input-0", array.tolist(), shape, draw(st.sampled_from(["INT64", "FP32"])))
+    tensor = entry("input-0", array.tolist(), shape, draw(st.sampled_from(["INT64", "FP32", "UINT8", "FP64"])))
     choices = [
         v2(tensor),
         v2(tensor, parameters={"add": 2}),
@@ -67,6 +95,9 @@ def requests(draw):
         v2({**tensor, "shape": [99]}),
         v2(tensor, outputs=[{"name": "absent"}]),
         message({"instances": array.tolist()}),
+        message({"instances": (array / 2).tolist()}),
+        message({"instances": array.astype(str).tolist()}),
+        message({"instances": array.tolist(), "parameters": {"add": 3}}),
         message(",".join(map(str, array.flat)), CSV),
         message(npy(array), NPY),
         message(b"{", JSON),
@@ -75,10 +106,11 @@ def requests(draw):
     return chosen._replace(headers={**chosen.headers, "traceparent": draw(st.sampled_from("abc"))})
 
 
-@pytest.mark.parametrize("handler", [predicting(moody_tensors), moody_rows], ids=["tensors", "rows"])
+@pytest.mark.parametrize("handler", HANDLERS)
 @given(batch=st.lists(requests(), min_size=2, max_size=8), max_call_rows=st.sampled_from([3, 1024]))
 def test_a_batch_answers_as_each_request_alone(handler, batch, max_call_rows):
-    model = LocalModel(handler, config={"batchSize": 8, "envelope": {"max_call_rows": max_call_rows}})
+    config = {"batchSize": 8, "asyncCommunication": "async" in handler, "envelope": {"max_call_rows": max_call_rows}}
+    model = LocalModel(HANDLERS[handler], config=config)
     batch = [request._replace(id=f"id-{index}") for index, request in enumerate(batch)]
     assert model.send_batch(batch) == [model.send(request) for request in batch]
 

@@ -1,0 +1,41 @@
+"""The names of the text dialects, and errors in the form that each one's clients read."""
+
+from __future__ import annotations
+
+import json
+
+from envelopes._core.messages import Reply
+
+GENERATE = "generate"
+GENERATE_STREAM = "generate_stream"
+OPENAI_EMBEDDINGS = "openai-embeddings"
+OPENAI_COMPLETIONS = "openai-completions"
+OPENAI_CHAT = "openai-chat"
+OPENAI_TRANSCRIPTIONS = "openai-transcriptions"
+COHERE_RERANK = "cohere-rerank"
+TEI_RERANK = "tei-rerank"
+
+_OPENAI = (OPENAI_EMBEDDINGS, OPENAI_COMPLETIONS, OPENAI_CHAT, OPENAI_TRANSCRIPTIONS)
+_OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found"}
+_TEI_TYPES = {429: "Overloaded", 503: "Overloaded"}
+
+
+def in_protocol(error: Reply, dialect: str) -> Reply:
+    """`error`, which is `{"error": message}`, as the callers of `dialect` expect it."""
+    if dialect not in (*_OPENAI, COHERE_RERANK, TEI_RERANK):
+        return error
+    said = error.json()
+    message, is_callers_fault = (
+        said.get("error", said.get("message")),
+        error.status < 500,
+    )  # TorchServe's has the latter
+    document: object
+    if dialect == COHERE_RERANK:
+        document = {"message": message}
+    elif dialect == TEI_RERANK:
+        kind = _TEI_TYPES.get(error.status, "Validation" if is_callers_fault else "Backend")
+        document = {"error": message, "error_type": kind}
+    else:
+        kind = "invalid_request_error" if is_callers_fault else "server_error"
+        document = {"error": {"message": message, "type": kind, "param": None, "code": _OPENAI_CODES.get(error.status)}}
+    return error._replace(body=json.dumps(document).encode())

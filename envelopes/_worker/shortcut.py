@@ -1,0 +1,153 @@
+"""Takes a tensor handler's plainest v2 requests to their call and back by `oip_shortcut`.
+
+The shortcut has no rules of its own about schemas, limits or sharing. The first request of each layout (names,
+datatypes and shapes) goes the long way. If it arrives unchanged, later ones of that layout get its size and key.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+
+from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER
+from envelopes._core.datatypes import DATATYPES
+from envelopes._core.errors import RequestError
+from envelopes._core.json_reader import LAZY_BYTES, read_json
+from envelopes._core.messages import JSON, TRACE_HEADERS, Reply, Request
+from envelopes._core.results import result_tensor
+from envelopes._core.tensor import Outputs, is_torch_tensor
+from envelopes._dialects import oip, oip_shortcut
+from envelopes._dialects.auto import DIALECT_HEADER
+from envelopes._dialects.model import Model
+from envelopes._dialects.notes import NOTES
+from envelopes._schema.signature import Signature
+from envelopes._worker.calls import Job
+from envelopes._worker.exchange import Exchange
+from envelopes._worker.replies import check_reply_size
+
+# Every header that the long way heeds, with the values under which it does nothing special.
+_IDLE_VALUES: dict[str, tuple[str, ...]] = {
+    "content-type": (JSON,),
+    "accept": ("*/*", JSON),
+    "explain": ("False",),
+    DIALECT_HEADER: ("oip",),
+    **dict.fromkeys(("describe", "content-encoding", JSON_LENGTH_HEADER), ()),
+}
+_WRITTEN_AS_THEY_ARE = {dtype: name for dtype, name in DATATYPES.items() if name not in ("FP16", "BF16", "BYTES")}
+_MAX_LAYOUTS = 1024
+_NO_REQUEST = Request()
+
+_Part = tuple[Sequence[oip_shortcut.Column], int, int]
+
+
+class _ShortJob(Job):
+    """It has no `Request` until `in_full` is asked for one."""
+
+    __slots__ = ("id",)
+    id: str
+
+
+class _Headers(NamedTuple):
+    heeded: list[tuple[str, tuple[str, ...]]]  # each name as it was sent, with its idle values
+    length: str | None
+    has_trace: bool
+
+
+class Shortcut:
+    def __init__(self, long_way: Callable[[Exchange], Job | None]) -> None:
+        self._long_way = long_way
+        self._known: dict[Hashable, tuple[Any, int, Hashable]] = {}
+
+    def job(self, exchange: Exchange) -> Job | None:
+        sent = exchange.processor.get_request_properties()
+        heeded, length_header, has_trace = _headers(*sent)
+        for name, idle_values in heeded:
+            if sent[name] not in idle_values:
+                return self._long_way(exchange)
+        body = exchange.row.get("body")
+        try:
+            if type(body) is dict:  # decoded by TorchServe
+                found = oip_shortcut.read(body) if int(sent[length_header]) < LAZY_BYTES else None
+            else:
+                found = oip_shortcut.read(read_json(body)) if len(body) < LAZY_BYTES else None
+        except (RequestError, LookupError, TypeError, ValueError):
+            found = None
+        if found is None:
+            return self._long_way(exchange)
+        own_id, arrays, layout = found
+        known = self._known.get(layout)
+        if known is None:
+            return self._learn(exchange, layout)
+        if has_trace:
+            exchange.carry_trace_headers()
+        job = _ShortJob(known[0], exchange, _NO_REQUEST, arrays, known[1], known[2])
+        job.id = own_id or exchange.id
+        return job
+
+    def _learn(self, exchange: Exchange, layout: tuple[Any, ...]) -> Job | None:
+        job = self._long_way(exchange)
+        if job is not None and type(job.request.reply_options) is oip.ReplyOptions:
+            tensors = job.request.inputs.values()
+            if layout == tuple(item for one in tensors for item in (one.name, one.datatype, one.shape)):
+                if len(self._known) == _MAX_LAYOUTS:
+                    self._known.clear()
+                self._known[layout] = job.calls, job.size, job.key
+        return job
+
+
+def is_possible(model: Model) -> bool:
+    return not model.takes_rows and not model.settings.stock and model.settings.max_request_bytes >= LAZY_BYTES
+
+
+def in_full(job: Job) -> Job:
+    """Lets the job go on by the long way."""
+    if type(job) is _ShortJob and job.request is _NO_REQUEST:
+        job.request = Request(reply_options=oip.ReplyOptions(job.id, (), False, False))
+    return job
+
+
+def parts(
+    jobs: Sequence[Job], values: Outputs[Any], bounds: Sequence[tuple[int, int]], gives: Signature
+) -> list[_Part] | None:
+    """`values` has one row for each row of the call. None unless every job can be answered by the shortcut."""
+    for job in jobs:
+        if type(job) is not _ShortJob or job.exchange.processor.get_response_status_code() != 200:
+            return None
+    columns = []
+    for name, value in values.items():
+        array = result_tensor(name, value).numpy() if is_torch_tensor(value) else value
+        if type(array) is not np.ndarray or not array.size or name in NOTES:
+            return None
+        datatype, spec = _WRITTEN_AS_THEY_ARE.get(array.dtype), gives.by_name.get(name)
+        if datatype is None or (spec and (spec.datatype, len(spec.shape)) != (datatype, array.ndim)):
+            return None
+        columns.append((name, datatype, array.shape[1:], np.ascontiguousarray(array).reshape(len(array), -1)))
+    return [(columns, start, end) for start, end in bounds]
+
+
+def answer(job: Any, part: _Part, model: Model) -> None:
+    columns, start, end = part
+    body = oip_shortcut.write(job.id, columns, start, end, model)
+    check_reply_size(body, model)
+    exchange = job.exchange
+    headers = exchange.processor.get_response_headers()
+    if headers:
+        exchange.answer(Reply(body))
+    else:
+        headers["content-type"] = JSON
+        exchange.processor.report_status(200, "OK")
+        exchange.body = body
+
+
+@lru_cache(maxsize=256)
+def _headers(*names: str) -> _Headers:
+    """Callers send the same names again and again, so each set of them is lowered and looked up once."""
+    lowered = [(name, name.lower()) for name in names]
+    return _Headers(
+        [(name, _IDLE_VALUES[lower]) for name, lower in lowered if lower in _IDLE_VALUES],
+        next((name for name, lower in lowered if lower == "content-length"), None),
+        any(lower in TRACE_HEADERS for _, lower in lowered),
+    )

@@ -1,0 +1,158 @@
+"""Runs a tensor handler's generator. Its pieces leave one by one, or are joined for a caller who takes no stream."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Generator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from envelopes._core.datatypes import bytes_array
+from envelopes._core.errors import RequestError, ResultError, quote
+from envelopes._core.messages import Reply
+from envelopes._core.tensor import Outputs, Shape, Tensor, holds_json, trusted_tensor
+from envelopes._dialects import auto
+from envelopes._dialects.model import Model
+from envelopes._dialects.notes import NOTES
+from envelopes._dialects.streams import EVENT_STREAM, HEADERS, Stream
+from envelopes._schema.enforcement import conforming_outputs
+from envelopes._worker.calls import Caller, Job
+from envelopes._worker.outlet import CallerLeft
+from envelopes._worker.replies import check_reply_size, reply_too_large
+from envelopes._worker.tensor_results import as_tensors, by_name
+
+
+class StreamEnd(NamedTuple):
+    reply: Reply
+
+
+class Receiver(ABC):
+    def __init__(self, job: Job, model: Model, caller: Caller) -> None:
+        self._job, self._model, self._caller = job, model, caller
+        self._notes: dict[str, Tensor] = {}  # the last value of each
+
+    def take(self, result: Any) -> None:
+        self._check_on_caller()
+        gives = self._model.gives
+        outputs = as_tensors(by_name(result, gives), gives)
+        for name in NOTES.intersection(outputs):
+            note = outputs.pop(name)
+            self._notes[name] = Tensor(name, note.numpy().copy())
+        if outputs:
+            self._take_outputs(outputs if self._job.exchange.is_explain else conforming_outputs(outputs, gives))
+
+    def end(self) -> Any:
+        self._check_on_caller()
+        return self._result()
+
+    @abstractmethod
+    def _take_outputs(self, outputs: Outputs[Tensor]) -> None: ...
+
+    @abstractmethod
+    def _result(self) -> StreamEnd | Outputs[Tensor]: ...
+
+    def _check_on_caller(self) -> None:
+        exchange = self._job.exchange
+        if self._caller.has_left(exchange):
+            raise CallerLeft
+        if exchange.status >= 400:
+            refusal = RequestError(exchange.status_phrase or "the handler refused")
+            refusal.status = exchange.status
+            raise refusal
+
+
+def receiver_for(job: Job, stream: Stream | None, model: Model, caller: Caller, context: Any) -> Receiver:
+    return _Joiner(job, model, caller) if stream is None else _Sender(job, model, caller, stream, context)
+
+
+def drain(pieces: Generator[Any, None, Any], receiver: Receiver) -> Any:
+    with closing(pieces):
+        while True:
+            try:
+                piece = next(pieces)
+            except StopIteration as end:
+                if end.value is not None:  # `return outputs`, in a method that yields elsewhere
+                    receiver.take(end.value)
+                return receiver.end()
+            receiver.take(piece)
+
+
+async def drain_async(pieces: AsyncGenerator[Any, None], receiver: Receiver) -> Any:
+    try:
+        async for piece in pieces:
+            receiver.take(piece)
+    finally:
+        await pieces.aclose()
+    return receiver.end()
+
+
+class _Sender(Receiver):
+    def __init__(self, job: Job, model: Model, caller: Caller, stream: Stream, context: Any) -> None:
+        super().__init__(job, model, caller)
+        self._stream, self._context = stream, context
+
+    def _take_outputs(self, outputs: Outputs[Tensor]) -> None:
+        from ts.handler_utils.utils import send_intermediate_predict_response
+
+        exchange, media_type = self._job.exchange, self._stream.media_type
+        if chunk := self._stream.piece(outputs):
+            check_reply_size(chunk, self._model)
+            exchange.answer(Reply(b"", HEADERS[media_type]))
+            exchange.has_sent_event = media_type == EVENT_STREAM
+            send_intermediate_predict_response([chunk], {0: exchange.id}, "Piece", 200, self._context)
+
+    def _result(self) -> StreamEnd:
+        body = self._stream.end(self._notes)
+        check_reply_size(body, self._model)
+        return StreamEnd(Reply(body, HEADERS[self._stream.media_type]))
+
+
+class _Joiner(Receiver):
+    """Adds each element of a piece to the same element of those before it."""
+
+    def __init__(self, job: Job, model: Model, caller: Caller) -> None:
+        super().__init__(job, model, caller)
+        self._wanted = auto.wanted_outputs(job.request)
+        self._texts: dict[str, tuple[Shape, list[bytearray]]] = {}
+        self._parameters: dict[str, Any] = {}
+        self._length = 0
+
+    def _take_outputs(self, outputs: Outputs[Tensor]) -> None:
+        self._parameters.update(outputs.parameters)
+        for name, tensor in outputs.items():
+            if self._wanted and name not in self._wanted:
+                continue
+            if tensor.datatype != "BYTES" or holds_json(tensor):
+                raise self._refusal(name)
+            _, texts = self._texts.setdefault(name, (tensor.shape, [bytearray() for _ in range(tensor.size)]))
+            if len(texts) != tensor.size:
+                raise self._refusal(name)
+            for text, element in zip(texts, tensor.numpy().flat):
+                text += element
+                self._length += len(element)
+        limit = self._model.settings.max_response_bytes
+        if limit is not None and self._length > limit:
+            raise reply_too_large(self._length, limit)
+
+    def _result(self) -> Outputs[Tensor]:
+        outputs: Outputs[Tensor] = Outputs(self._notes, self._parameters)
+        rows = self._job.size
+        for name in self._wanted or [spec.name for spec in self._model.gives.specs if spec.datatype == "BYTES"]:
+            if not self._texts or self._model.gives.datatype_of(name) == "BYTES":  # no piece is an empty text
+                self._texts.setdefault(name, ((rows,), [bytearray()] * rows))
+        if not self._texts:
+            raise ResultError("the handler yielded no outputs")
+        for name, (shape, texts) in self._texts.items():
+            try:
+                outputs[name] = trusted_tensor(
+                    name, bytes_array([one.decode().encode() for one in texts], shape), "BYTES"
+                )
+            except UnicodeDecodeError:
+                raise self._refusal(name) from None
+        return outputs
+
+    def _refusal(self, name: str) -> RequestError:
+        return RequestError(
+            f"the model streams its output {quote(name)}, and only the pieces of a text can be joined into one reply; "
+            f"call /v2/models/{self._model.name}/infer with the header Accept: {EVENT_STREAM}, or ModelStreamInfer"
+        )

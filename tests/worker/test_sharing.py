@@ -1,0 +1,207 @@
+"""Which requests may share a call, and when a worker stops letting them."""
+
+import asyncio
+import contextvars
+import tracemalloc
+
+import numpy as np
+import pandas
+import pytest
+import torch
+from support.wire import data, entry, error, per_row, predicting, v2
+
+from envelopes import Envelope, Outputs, TensorHandler
+from envelopes._worker.host import HostedRequest
+from envelopes._worker.outlet import Outlet
+from envelopes.testing import LocalModel, message
+
+
+def row(*values, datatype="FP32"):
+    return v2(entry("x", list(values), [1, len(values)], datatype), id="mine")
+
+
+def instances(*values, **beside):
+    return message({"instances": values, **beside})
+
+
+def stacking(rows, context):
+    return rows and np.array(rows, object if isinstance(rows[0], dict) else None).tolist()
+
+
+def tabulating(rows, context):
+    return rows and pandas.DataFrame(rows).to_dict("records")
+
+
+@pytest.mark.parametrize(
+    ("handler", "batch"),
+    [
+        (
+            lambda rows, _: rows and list(torch.tensor([one["data"] for one in rows])),
+            [row(123456789, 1, datatype="INT64"), row(0.5, 1)],
+        ),
+        (stacking, [instances(1, 2), instances("a")]),
+        (stacking, [instances([True]), instances([2])]),
+        (stacking, [instances([[2**60 + 1]]), instances([[0.5]])]),
+        (stacking, [instances(-1), instances(2**63)]),
+        (tabulating, [instances({"a": 1, "b": 0.5}), instances({"a": 0.5, "b": 1})]),
+        (tabulating, [instances({"a": 1}), instances({"b": 1})]),
+        (tabulating, [instances({"a": 1}), instances({"a": None})]),
+        (tabulating, [instances([1, 0.5]), instances([0.5, 1])]),
+        (predicting(lambda inputs, _: Outputs(inputs, {"max": inputs["x"].max()})), [row(1, 2), row(30, 40)]),
+    ],
+)
+def test_a_neighbour_changes_nothing(handler, batch):
+    together = LocalModel(handler, config={"batchSize": 2}).send_batch(batch)
+    assert [reply.body for reply in together] == [LocalModel(handler).send(one).body for one in batch]
+
+
+def test_instances_of_one_kind_still_share():
+    model = LocalModel(lambda rows, _: rows and [len(rows)] * len(rows))
+    sent = [instances({"a": [1, 2], "b": "x"}), instances({"a": [3], "b": "y"}), instances({"a": [3], "b": "y"}, k=1)]
+    assert [reply.json()["predictions"] for reply in model.send_batch(sent)] == [[2], [2], [1]]
+
+
+@pytest.mark.parametrize(
+    "predict",
+    [
+        lambda inputs, _: {"y": inputs["x"][inputs["x"] > 10]},
+        lambda inputs, _: {"p": inputs["x"], "labels": ["cat", "dog"]},
+    ],
+    ids=["filter", "labels"],
+)
+@pytest.mark.parametrize("first", [[row(1, 2)], [row(1, 2)] * 3], ids=["alone", "shared"])
+def test_a_worker_stops_joining_once_rows_were_not_kept(predict, first, caplog):
+    model = LocalModel(predicting(predict), config={"batchSize": 3})
+    alone = model.send_batch(first)[0]
+    assert model.send_batch([row(1, 2), row(30, 40)])[0] == alone
+    assert caplog.text.count("will no longer share a call") == 1
+
+
+def test_a_row_handler_with_a_surplus_is_not_cut_up_either():
+    model = LocalModel(lambda rows, _: ["cat", "dog"])
+    assert model.send(row(1)).status == 500
+    assert [reply.status for reply in model.send_batch([row(1), row(2)])] == [500, 500]
+
+
+def test_what_could_not_have_been_joined_says_nothing_of_rows():
+    def predict(inputs, _):
+        return np.full(len(inputs["x"]), len(inputs["x"])) if inputs["x"].ndim > 1 else inputs["x"].sum()
+
+    model = LocalModel(predicting(predict), config={"batchSize": 2})
+    assert data(model.send(v2(entry("x", [1, 2])))) == [3]
+    assert [data(reply) for reply in model.send_batch([row(1), row(1)])] == [[2], [2]]
+
+
+def test_without_retries_a_shared_calls_parameters_reach_nobody():
+    handler = predicting(lambda inputs, _: Outputs(inputs, {"max": inputs["x"].max()}))
+    model = LocalModel(handler, config={"batchSize": 2, "envelope": {"retry_alone": False}})
+    assert [reply.status for reply in model.send_batch([row(1), row(2)])] == [500, 500]
+    assert [reply.json()["parameters"] for reply in model.send_batch([row(1), row(2)])] == [{"max": 1}, {"max": 2}]
+
+
+def user_of(handler):
+    return [handler.context.get_request_header(0, "x-user")]
+
+
+class Waits(TensorHandler):
+    async def predict(self, inputs):
+        await asyncio.sleep(0.01)
+        return user_of(self)
+
+
+class Delegates(TensorHandler):
+    async def predict(self, inputs):
+        await asyncio.sleep(0.01)
+        (found,) = await asyncio.gather(asyncio.to_thread(user_of, self))
+        return found
+
+
+class Redeclares(Waits):
+    context = None
+
+
+class Yields(TensorHandler):
+    async def predict(self, inputs):
+        await asyncio.sleep(0.01)
+        yield user_of(self)
+
+
+class StoresIt:
+    def initialize(self, context):
+        pass
+
+    async def handle(self, rows, context):
+        self.context = context
+        await asyncio.sleep(0.01)
+        return user_of(self)
+
+
+def overlapping(handler):
+    host = LocalModel(handler, config={"asyncCommunication": True})._host
+    sent = [HostedRequest(user, {"x-user": user}, [("body", "", row(1).body)]) for user in ("first", "second")]
+
+    async def both():
+        await asyncio.gather(*(host.run([request], Outlet()) for request in sent))
+
+    asyncio.run(both())
+    return [request.reply for request in sent]
+
+
+@pytest.mark.parametrize("handler", [Waits, Delegates, Redeclares, Yields, StoresIt])
+def test_overlapping_calls_keep_their_own_context(handler):
+    assert [data(reply) for reply in overlapping(handler)] == [["first"], ["second"]]
+
+
+def test_a_thread_that_belongs_to_no_call_sees_no_other_caller():
+    class Untraceable(TensorHandler):
+        async def predict(self, inputs):
+            await asyncio.sleep(0.01)
+            return [contextvars.Context().run(lambda: self.context.get_request_id() or "nobody")]
+
+    assert data(overlapping(Untraceable)[0]) == ["nobody"]
+
+
+@pytest.mark.parametrize("ours", [Waits(), Envelope(None)], ids=["TensorHandler", "Envelope"])
+def test_every_private_name_is_the_users(ours):
+    private = [name for name in dir(ours) if name.startswith("_") and "__" not in name]
+    assert [name for name in private if not name.startswith(("_abc", "_envelopes_"))] == []
+
+
+def test_parameters_beside_instances_reach_a_row_handler():
+    def handle(rows, context):
+        return rows and [[one, context.get_request_header(i, "parameters")] for i, one in enumerate(rows)]
+
+    reply = LocalModel(handle).send(instances({"data": 1, "parameters": {"j": 2}}, {"a": 1}, 3, parameters={"k": 1}))
+    assert reply.json()["predictions"] == [
+        [{"data": 1, "parameters": {"k": 1, "j": 2}}, {"k": 1}],
+        [{"a": 1}, {"k": 1}],
+        [3, {"k": 1}],
+    ]
+
+
+def test_many_instances_cost_little_memory():
+    model, sent = LocalModel(per_row(lambda one: one)), instances(*range(100_000))
+    tracemalloc.start()
+    try:
+        assert model.send(sent).status == 200
+        assert tracemalloc.get_traced_memory()[1] < 40 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_tritons_sequence_parameters_are_mapped_or_refused():
+    def handle(rows, context):
+        return rows and [[str(context.get_request_header(0, f"ts_request_sequence_{end}")) for end in ("start", "end")]]
+
+    def send(header, **parameters):
+        sent = v2(entry("x", [1]), parameters=parameters, headers={"ts_request_sequence_id": header})
+        return LocalModel(handle, config={"sequenceBatching": True}).send(sent)
+
+    assert "header ts_request_sequence_id" in error(send("made-up-by-torchserve", sequence_id=7), 400)
+    assert data(send("7", sequence_id=7, sequence_start=False, sequence_end=True)) == ["None", "true"]
+
+
+def test_a_handler_that_expected_decoded_json_is_told_of_the_setting():
+    model = LocalModel(per_row(lambda one: one["body"]["text"]))
+    assert "decode_input_request" in model.send({"text": "hi"}).json()["message"]
+    assert model.send(b"\xff", {"Content-Type": "image/png"}).json()["message"] == "Prediction failed"

@@ -1,0 +1,98 @@
+"""A request gets the same reply by the shortcut as by the long way."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.strategies import json_bodies, json_values
+from support.wire import JSON, entry, predicting, v2
+
+from envelopes import Envelope, Outputs, RequestError, Schema
+from envelopes._dialects import oip
+from envelopes.testing import LocalModel, message
+
+
+class LongWay(Envelope):
+    def format_output(self, outputs, request):
+        return super().format_output(outputs, request)
+
+
+def refuse_threes(x):
+    if (x == 3).any():
+        raise RequestError("three")
+    return x
+
+
+RESULTS = {
+    "echo": lambda x: {"x": x},
+    "two": lambda x: {"b": x > 1, "a": x.T.copy().T[..., ::-1]},
+    "torch": lambda x: torch.from_numpy(x.astype("float64")),
+    "half": lambda x: x.astype("float16"),
+    "big-endian": lambda x: x.astype(">f4"),
+    "nan": lambda x: np.where(x > 1, np.nan, x),
+    "list": lambda x: x.tolist(),
+    "sum": lambda x: x.sum(),
+    "empty": lambda x: np.zeros((len(x), 0)),
+    "notes": lambda x: {"x": x, "envelopes.prompt_tokens": np.ones(len(x))},
+    "parameters": lambda x: Outputs({"x": x}, {"k": 1}),
+    "refusal": refuse_threes,
+}
+SCHEMAS = [
+    None,
+    Schema([{"name": "x", "datatype": "FP32", "shape": [-1]}]),
+    Schema(outputs=[{"name": "x", "datatype": "INT64", "shape": [-1, 2]}]),
+]
+HEADERS = [
+    *[JSON] * 5,
+    {},
+    {"Content-Type": "text/csv"},
+    *({**JSON, name: value} for name, value in [("Accept", "text/csv"), ("Accept", "text/event-stream")]),
+    *(
+        {**JSON, name: value}
+        for name, value in [("explain", "True"), ("TraceParent", "a"), ("Content-Encoding", "gzip")]
+    ),
+    *({**JSON, name: value} for name, value in [("envelopes-dialect", "tfserving"), ("describe", "True")]),
+    {**JSON, "Inference-Header-Content-Length": "3"},
+]
+
+
+@st.composite
+def bodies(draw):
+    shape = draw(st.sampled_from([[2], [1, 2], [2, 1], [2, 2]]))
+    count = int(np.prod(shape))
+    values = draw(st.lists(st.sampled_from([0, 1, 2, 3] * 4 + [0.5, 300, True, None]), min_size=count, max_size=count))
+    tensor = entry("x", values, shape, draw(st.sampled_from(["FP32", "UINT8"])))
+    odd = {
+        draw(st.sampled_from(["id", "name", "shape", "datatype", "data", "parameters", "outputs"])): draw(json_values)
+    }
+    forms = [{"inputs": [tensor]}] * 4 + [{"id": "é", "inputs": [tensor]}, {"inputs": [tensor, tensor]}]
+    return json.dumps(draw(st.sampled_from([*forms, {"inputs": [tensor], **odd}, {"inputs": [tensor | odd]}])))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@given(
+    sent=st.lists(st.tuples(bodies() | bodies() | json_bodies(), st.sampled_from(HEADERS)), min_size=1, max_size=4),
+    result=st.sampled_from(list(RESULTS)),
+    schema=st.sampled_from(SCHEMAS),
+)
+def test_both_ways_agree(sent, result, schema):
+    handler = predicting(lambda inputs, _: RESULTS[result](inputs["x"]), schema)
+    short = LocalModel(handler, config={"batchSize": 8})
+    long = LocalModel(handler, LongWay, config={"batchSize": 8})
+    for shape in ([2], [1, 2], [2, 1], [2, 2]):  # so that the layouts are known
+        for model in (short, long):
+            model.send(v2(entry("x", [1] * int(np.prod(shape)), shape)))
+    batch = [message(body, headers, f"id-{index}") for index, (body, headers) in enumerate(sent * 2)]
+    assert [short.send_batch(batch) for _ in range(2)] == [long.send_batch(batch) for _ in range(2)]
+
+
+@pytest.mark.parametrize(("dialect", "expected"), [("auto", 1), (LongWay, 3)])
+def test_only_the_first_of_a_layout_goes_the_long_way(monkeypatch, dialect, expected):
+    seen, from_frame = [], oip.from_frame
+    monkeypatch.setattr(oip, "from_frame", lambda *given: seen.append(given) or from_frame(*given))
+    model = LocalModel(predicting(lambda inputs, _: inputs), dialect)
+    assert [model.send(v2(entry("x", [n], [1, 1]))).status for n in range(3)] == [200] * 3
+    assert len(seen) == expected
