@@ -19,6 +19,7 @@ EXTRAS = {
     ],
     "huggingface": ["transformers>=4.56", "huggingface-hub", "jinja2", "pillow>=10.1"],
     "speech": ["transformers>=4.56", "av>=12"],
+    "onnx": ["onnxruntime>=1.16", "onnx>=1.15"],
 }
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
 # Not in "all": timm brings torchvision, which must be the build that matches the installed torch.
@@ -28,6 +29,7 @@ EXTRAS["test"] = [
     "pytest",
     "hypothesis",
     "grpcio-tools",
+    "onnxscript",
     "pandas",
     "sentence-transformers",
     "soundfile",

@@ -26,8 +26,8 @@ _DETAILS = {"archive": "archive", "batch_size": "batch size", "workers": "worker
 def inspect(target: str, models: tuple[str, ...], as_json: bool, headers: dict[str, str], timeout: float) -> None:
     """Show the models and schemas of an archive, a model store or a server.
 
-    TARGET is a .mar file, a folder of them, or a server's address (by default http://127.0.0.1:8080). MODELS narrows
-    the list. No code in an archive is run.
+    TARGET is an archive (.mar, .tar.gz, .war or unpacked), a folder of them, or a server's address (by default
+    http://127.0.0.1:8080). MODELS narrows the list. No code in an archive is run.
     """
     from envelopes._client.errors import ClientError
 
@@ -74,7 +74,7 @@ def archive_metadata(path: Path) -> dict[str, Any]:
         **archive.schema.v2_metadata(archive.name, [archive.version]),
         "archive": str(path),
         "handler": archive.handler,
-        "batch_size": archive.config.get("batchSize", 1),
+        "batch_size": None if archive.is_workflow else archive.config.get("batchSize", 1),
         "workers": archive.config.get("minWorkers"),
         "formats": archive.schema.formats(),
     }
@@ -85,12 +85,11 @@ def _word(value: Any) -> str:
 
 
 def _stored(path: Path, models: tuple[str, ...], faults: list[str]) -> list[dict[str, Any]]:
-    from envelopes._archive.reading import MANIFEST
-    from envelopes._archive.store import archives_in
+    from envelopes._archive.store import archives_in, is_archive, kserve_layout
     from envelopes._core.errors import ConfigError
 
     found = []
-    for one in archives_in(path) if path.is_dir() and not (path / MANIFEST).exists() else [path]:
+    for one in archives_in(kserve_layout(path)[0]) if path.is_dir() and not is_archive(path) else [path]:
         try:
             found.append(archive_metadata(one))
         except ConfigError as error:

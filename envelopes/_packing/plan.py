@@ -10,15 +10,21 @@ from envelopes._client.input_files import InputFile
 
 
 class Plan(NamedTuple):
+    folder: str
     name: str
-    batch_size: int
+    config: dict[str, Any]  # as the user gave it
     kind: str  # "handler", or the value of a `sources.Kind`
-    details: dict[str, Any]  # the handler's module and attribute, the model's file, or a Hugging Face recipe
+    details: dict[str, Any]  # the handler, the model's file and class, or a Hugging Face recipe
+    verbose: bool
     samples: list[InputFile]
+
+    @property
+    def batch_size(self) -> int:
+        return int(self.config.get("batchSize", 1))
 
     def to_json(self) -> str:
         samples = [[*sample[:-1], base64.b64encode(sample.body).decode()] for sample in self.samples]
-        return json.dumps({**self._asdict(), "samples": samples})
+        return json.dumps({**self._asdict(), "samples": samples}, skipkeys=True, default=str)
 
     @classmethod
     def from_json(cls, text: str) -> Plan:

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-import ast
 import filecmp
 import glob
-import importlib.util
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
+from envelopes._packing import imports
 from envelopes._packing.errors import PackError
 from envelopes._schema.schema import ARCHIVE_FILE
 from envelopes.packed import _RECIPE_FILE
 
 CONFIG_FILE = "model-config.yaml"
 HANDLER_FILE = "envelopes_handler.py"
-_OWN_FILES = {CONFIG_FILE: "--config-file", HANDLER_FILE: "", ARCHIVE_FILE: "", _RECIPE_FILE: "", "MAR-INF": ""}
+MODEL_CLASS_FILE = "envelopes_model.py"
+_OWN_FILES = {
+    **dict.fromkeys((HANDLER_FILE, MODEL_CLASS_FILE, ARCHIVE_FILE, _RECIPE_FILE, "MAR-INF"), "rename it"),
+    CONFIG_FILE: "give it with --config-file",
+}
 
 
 class Stage:
-    def __init__(self, folder: Path, store: Path) -> None:
+    def __init__(self, folder: Path, store: Path, sources: set[Path]) -> None:
+        """`sources` collects the files and folders that are read."""
         self.folder = folder
+        self._sources = sources
         self._store = store.resolve()
         self.modules: list[str] = []  # those that came along because they are imported
 
@@ -30,8 +34,8 @@ class Stage:
         name = name or source.name
         target = self.folder / name
         if name in _OWN_FILES:
-            advice = f"give it with {_OWN_FILES[name]}" if _OWN_FILES[name] else "rename it"
-            raise PackError(f"{source} has the name of a file that pack writes; {advice}")
+            raise PackError(f"{source} has the name of a file that pack writes; {_OWN_FILES[name]}")
+        self._sources.add(source)
         if source.is_dir():
             for child in self._children(source):
                 self.add(child, f"{name}/{child.name}")
@@ -53,21 +57,46 @@ class Stage:
                     if source.name != CONFIG_FILE or not match.is_dir():
                         self.add(source)
 
-    def add_code(self, source: Path, name: str | None = None) -> None:
-        """Copies a Python file, and the modules and packages beside it that it imports, directly or not."""
+    def add_code(self, source: Path) -> str:
+        """Copies a Python file and the user's modules that it imports, directly or not. Gives its name as a module.
+
+        A file goes to the top of the archive, as TorchServe's archiver would put it, unless it imports relatively.
+        Then it keeps its place in its package.
+        """
+        source = source.parent.resolve() / source.name
+        root = imports.import_root(source)
+        is_in_package = any(one.level for one in imports.imports_of(source))
+        top = root if is_in_package else source.parent
+        name = _name_in_archive(source, top)
         self.add(source, name)
-        # A file in a package may also import that package by its full name.
-        root = next(folder for folder in source.resolve().parents if not (folder / "__init__.py").exists())
-        unread = [source]
+        unread, seen = [source], {source}
+
+        def follow(found: Path, folder: Path) -> None:
+            if not any(path in seen for path in (found, *found.parents)):
+                seen.add(found)
+                self.modules.append(_name_in_archive(found, folder))
+                self.add(found, self.modules[-1])
+                unread.extend(sorted(found.rglob("*.py")) if found.is_dir() else [found])
+
+        if is_in_package:
+            for package in reversed(source.parents):
+                if root in package.parents and imports.is_package(package):
+                    follow(package, root)
         while unread:
-            for module in sorted(set(_imported_names(unread.pop()))):
-                found = _local_module(source.parent, module) or _local_module(root, module)
-                if found and found != source and found.name not in self.modules:
-                    self.modules.append(found.name)
-                    self.add(found)
-                    unread += sorted(found.rglob("*.py")) if found.is_dir() else [found]
+            file = unread.pop()
+            for imported in imports.imports_of(file):
+                if imported.level:
+                    for found in imports.relative_modules(file, imported):
+                        if top in found.parents:
+                            follow(found, top)
+                elif module := imports.local_module(top, imported.names[0]):
+                    follow(module, top)
+                elif module := imports.local_module(root, imported.names[0]):  # its own package, by its full name
+                    follow(module, root)
+        return name.removesuffix(".py").replace("/", ".")
 
     def _children(self, folder: Path) -> list[Path]:
+        self._sources.add(folder)
         return [
             child
             for child in sorted(folder.iterdir())
@@ -77,28 +106,8 @@ class Stage:
         ]
 
 
-def _imported_names(source: Path) -> Iterator[str]:
-    try:
-        tree = ast.parse(source.read_bytes())
-    except (SyntaxError, ValueError):
-        return  # the trial reports it, if the file is really imported
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
-
-
-def _local_module(folder: Path, name: str) -> Path | None:
-    package = folder / name
-    if name == "envelopes":  # a handler in this project's checkout must not freeze a copy of it
-        return None
-    if (package / "__init__.py").is_file():
-        return package
-    if (folder / f"{name}.py").is_file():
-        return folder / f"{name}.py"
-    # A folder with no __init__.py is imported only if nothing installed has its name.
-    if package.is_dir() and any(package.rglob("*.py")):
-        spec = importlib.util.find_spec(name)
-        return package if spec is None or spec.origin is None else None
-    return None
+def _name_in_archive(code: Path, top: Path) -> str:
+    """Python cannot import a file or folder that has a dot in its name, as a project's folder may."""
+    is_file = code.is_file()
+    first, *rest = (code.with_suffix("") if is_file else code).relative_to(top).parts
+    return "/".join([first.replace(".", "_"), *rest]) + ".py" * is_file

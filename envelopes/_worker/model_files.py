@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from envelopes._worker.exported import load_program
+
 _SHARED_WITH_BASE_HANDLER = ("model", "device", "mapping", "map_location", "model_pt_path")
 
 
@@ -26,19 +28,10 @@ def load_into(handler: Any, context: Any) -> None:
     if serialized:
         handler.model_pt_path = os.path.join(context.system_properties["model_dir"], serialized)
     if serialized.endswith(".pt2"):
-        handler.model = _exported_module(handler.model_pt_path, handler.device)
+        handler.model = load_program(handler.model_pt_path, handler.device).module()
 
 
 def _device(gpu_id: int | None) -> torch.device:
     if gpu_id is not None and torch.cuda.is_available():
         return torch.device("cuda", gpu_id)
     return torch.device("mps" if gpu_id is not None and torch.backends.mps.is_available() else "cpu")
-
-
-def _exported_module(path: str, device: torch.device) -> Any:
-    program = torch.export.load(path)
-    if device.type != "cpu":
-        from torch.export.passes import move_to_device_pass  # `.to` misses the devices written into the graph
-
-        program = move_to_device_pass(program, device)
-    return program.module()

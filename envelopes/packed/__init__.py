@@ -21,9 +21,10 @@ def entry_point(handler_file: str) -> Callable[[Any, Any], Any]:
     """The `handle` function for the unpacked archive that `handler_file` lies in."""
     from envelopes._worker.wrapping import wrap
     from envelopes.packed._huggingface import TASKS
+    from envelopes.packed._onnx_model import OnnxModel
     from envelopes.packed._torch_model import TorchModel
 
-    handlers: dict[str, Callable[[Any], Any]] = {"torch": TorchModel, **TASKS}
+    handlers: dict[str, Callable[[Any], Any]] = {"torch": TorchModel, "onnx": OnnxModel, **TASKS}
     recipe = json.loads(Path(handler_file).with_name(_RECIPE_FILE).read_bytes())
     if recipe["format_version"] != _FORMAT_VERSION or recipe["kind"] not in handlers:
         raise ConfigError(

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from packing.tools import fails, succeeds, tensors_of
+from packing.tools import envelopes, fails, loaded, succeeds, tensors_of
 from support.rig import SCRIPTS, stop, wait_for
 
 from envelopes._archive.reading import read_archive
@@ -86,6 +86,50 @@ def test_a_handler_in_a_package_brings_that_package():
     assert "app/__init__.py" in members("model_store/handler.mar")
 
 
+@pytest.mark.parametrize("has_init", [True, False])
+def test_a_handler_that_imports_relatively_keeps_its_place_in_its_package(has_init, tmp_path):
+    for name, text in {
+        "v1.0/api/handler.py": "from . import near\nfrom ..far import K\n" + TENSORS.format("return [near.K + K]"),
+        "v1.0/api/near.py": "from ..deep.down import K",
+        "v1.0/deep/down.py": "K = 3",
+        "v1.0/far.py": "K = 4",
+        "v1.0/unused.py": "",
+        **({"v1.0/__init__.py": "", "v1.0/api/__init__.py": ""} if has_init else {}),
+    }.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    succeeds("pack", "handler.py", "--model-store", tmp_path / "store", cwd="v1.0/api")
+    assert ("v1_0/unused.py" in members("store/handler.mar")) == has_init
+    assert loaded(Path("store/handler.mar")).infer({"x": np.ones(1)})["output-0"].tolist() == [7]
+
+
+def test_a_module_that_would_hide_one_of_pythons_is_refused():
+    Path("h.py").write_text("import random\n" + ECHO)
+    Path("random.py").write_text("")
+    assert "random.py has the name of one of Python's own modules" in fails("pack", "h.py")
+
+
+def test_requirements_are_installed_for_the_trial_and_left_to_the_server():
+    with zipfile.ZipFile("seven-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("seven.py", "K = 7")
+        wheel.writestr("seven-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: seven\nVersion: 1.0\n")
+        wheel.writestr("seven-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("seven-1.0.dist-info/RECORD", "")
+    Path("h.py").write_text("import seven\n" + ECHO)
+    Path("needs.txt").write_text(f"--no-index\n{wheel.filename}\n")
+    assert "pip could not install needs.txt" in fails("pack", "h.py", "-r", "needs.txt")
+    assert "install_py_dep_per_model" in succeeds("pack", "h.py", "-r", "needs.txt", "--extra-files", "*.whl")
+    assert members("model_store/h.mar") == {"h.py", "needs.txt", wheel.filename}
+    assert read_archive(Path("model_store/h.mar")).manifest["model"]["requirementsFile"] == "needs.txt"
+
+
+def test_verbose_shows_what_the_handler_printed_and_the_traceback():
+    Path("h.py").write_text("print('hello from the handler')\n" + TENSORS.format("return 1 / 0"))
+    printed = envelopes("pack", "h.py", "--sample-input", "x.npy", "--verbose").stderr
+    assert "hello from the handler" in printed
+    assert "line 6, in predict" in printed
+
+
 def test_sigterm_leaves_no_process_and_no_files(tmp_path):
     mark = tmp_path / "pid"
     Path("h.py").write_text(f"import os, time\nopen({str(mark)!r}, 'w').write(str(os.getpid()))\ntime.sleep(120)")
@@ -123,6 +167,10 @@ def test_a_row_handler_gets_its_own_json_whole():
     [
         ("import absent_module", "No module named 'absent_module' (h.py, line 1); install it"),
         ("def handle(:", "SyntaxError"),
+        (
+            "try:\n    1 / 0\nexcept Exception as error:\n    raise ImportError('no X') from error",
+            "ImportError: no X (h.py, line 4), first caused by ZeroDivisionError: division by zero (h.py, line 2)",
+        ),
         ("x = 1", "h.py has no handler"),
         ("class A:\n    handle = 1\nclass B:\n    handle = 2", "has the handlers A, B; name one, as in h.py:A"),
         ("import os\nprint('bye', flush=True)\nos._exit(3)", "status 3. bye"),
@@ -157,7 +205,7 @@ class Trap:
         (["weights.pt"], "export it with torch.export.save("),
         (["trap.pkl"], "export it with torch.export.save("),
         (["cut.pt2"], "is empty or cut short"),
-        (["weights.pt", "--model-file", "echo.py"], "needs a --handler"),
+        (["weights.pt", "--model-file", "echo.py"], "echo.py defines no subclass of torch.nn.Module"),
         (["echo.py", "--name", "../up"], "give a --name"),
         (["echo.py", "--version", "1/2"], "give a --version"),
         (["echo.py", "--model-store", "x.npy/store"], "x.npy is a file"),
@@ -167,6 +215,8 @@ class Trap:
         (["echo.py", "--extra-files", "x.npy,absent*"], "there is no file absent*"),
         (["echo.py", "--config-file", "absent.yaml"], "absent.yaml: No such file"),
         (["echo.py", "--config-file", "typo.yaml"], "did you mean share_calls?"),
+        (["echo.py", "--config-file", "quoted.yaml"], "responseTimeout in quoted.yaml must be a positive whole number"),
+        (["weights.pt:ema"], "give that with --model-file"),
     ],
 )
 def test_a_mistake_is_one_line_and_unpickles_nothing(arguments, expected):
@@ -175,6 +225,7 @@ def test_a_mistake_is_one_line_and_unpickles_nothing(arguments, expected):
     np.save("objects.npy", np.array([Trap()]))
     Path("cut.pt2").write_bytes(Path("weights.pt").read_bytes()[:100])
     Path("typo.yaml").write_text("envelope: {share_call: false}")
+    Path("quoted.yaml").write_text("responseTimeout: '300'")
     assert expected in fails("pack", *arguments)
     assert not Path("model_store").exists()
     assert not Path("sprung").exists()

@@ -20,6 +20,7 @@ from envelopes._packing.trial.workbench import Call, Workbench
 from envelopes._schema.schema import Schema, assemble
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
+from envelopes._worker.exported import load_program
 from envelopes.packed._torch_model import named_outputs, register_types
 
 _TRANSFORMERS_TYPE = re.compile(r'"(transformers(?:\.\w+)+)\.\w+\\*"')
@@ -144,7 +145,7 @@ def _types(file: str) -> dict[str, Any]:
 
 def _loaded(bench: Workbench, file: str) -> Any:
     try:
-        return torch.export.load(file)
+        return load_program(file, torch.device("cpu"))
     except Exception as error:
         raise PackError(
             f"torch {torch.__version__} cannot load the program ({bench.why_not_loaded(error)}); "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,7 +14,10 @@ from envelopes._client.input_files import is_own_json, read_inputs
 from envelopes._codecs.json_tensors import LONE_INPUT
 from envelopes._core.messages import JSON_HEADERS, Message
 from envelopes._core.tensor import holds_json
+from envelopes._packing import handler_file
 from envelopes._packing.errors import PackError
+from envelopes._packing.stage import MODEL_CLASS_FILE
+from envelopes._packing.trial import checkpoints, sharing
 from envelopes._packing.trial.samples import columns_of, conforming, observed, sample_calls, wire_format
 from envelopes._packing.trial.workbench import Call, SampleFailed, Workbench
 from envelopes._schema.schema import Schema, assemble, signatures
@@ -21,49 +25,71 @@ from envelopes._schema.signature import Signature
 from envelopes._schema.translator import import_translator
 from envelopes._worker.tensor_handler import TensorHandler
 
-_WRAPPER = """import importlib
-
-import envelopes
-
-try:
-    module = importlib.import_module({module!r})
-except ImportError as error:  # which TorchServe would report as a missing default handler
-    raise RuntimeError(f"the handler cannot be imported: {{error}}") from error
-
-handle = envelopes.wrap(module.{attribute})
-"""
-
 
 def try_out(bench: Workbench) -> Schema:
-    name, files = bench.plan.details["module"], bench.plan.samples
-    module = importlib.import_module(name)
-    if "." not in name and not Path(module.__file__ or "/").is_relative_to(bench.folder):
-        raise PackError(f"{name}.py has the name of one of Python's own modules; rename it")
-    attribute = _entry_point(module, bench.plan.details["attribute"])
-    entry = getattr(module, attribute)
-    bench.load(_WRAPPER.format(module=name, attribute=attribute))
-    declared = bench.declared_schema()
+    entry = _load(bench)
+    files, declared = bench.plan.samples, bench.declared_schema()
     takes, gives = signatures(declared)
     _keep_translators(bench, takes, gives)
 
-    is_tensor_handler = isinstance(entry, type) and issubclass(entry, TensorHandler)
+    is_tensor_handler = isinstance(entry, TensorHandler) or (
+        isinstance(entry, type) and issubclass(entry, TensorHandler)
+    )
     if not is_tensor_handler and not takes.specs and files and all(is_own_json(file, takes) for file in files):
         for file in files:  # the handler reads such a body itself, and no schema describes it
-            bench.send(Message(file.body, {**JSON_HEADERS, "url_path": ""}))
+            bench.send([Message(file.body, {**JSON_HEADERS, "url_path": ""})])
         return declared
     if not takes.specs and len(files) == 1:
         takes = columns_of(files[0])
     calls = conforming(sample_calls(files, takes), takes) or _own_example(entry, declared)
     if not calls:
         return declared
-    parameters = read_inputs(files, takes).parameters
-    answers = [_answer(bench, call, parameters) for call in calls]
+    bench.parameters = read_inputs(files, takes).parameters
+    answers = [_answer(bench, call) for call in calls]
     if not takes.specs:
         specs = observed(calls, batched=calls[0])
         takes = Signature(
             specs, wire_format(files, specs), "document" if all(map(holds_json, calls[0].values())) else None
         )
-    return assemble(takes, gives if gives.specs else Signature(observed(answers, batched=answers[0])), calls[0])
+    if not gives.specs:
+        gives = Signature(observed(answers, batched=answers[0]))
+    # Each further call would be a step of a sequence, and a stream is never shared.
+    if answers[0] and bench.user_settings.share_calls and not bench.plan.config.get("sequenceBatching"):
+        if is_tensor_handler:
+            sharing.decide(bench, (*takes.specs, *gives.specs), calls[0])
+        else:
+            sharing.decide_for_rows(bench, calls[0])
+    return assemble(takes, gives, calls[0])
+
+
+def _load(bench: Workbench) -> Any:
+    """Gives the handler's class, instance or function."""
+    details = bench.plan.details
+    name = details["handler"]["module"]
+    module = importlib.import_module(name)
+    attribute = _entry_point(module, details["handler"]["attribute"])
+    if details.get("unwraps"):
+        checkpoints.unwrap_weights(bench, checkpoints.built_model(bench))
+    elif details.get("model_class", {}).get("file") == MODEL_CLASS_FILE:
+        checkpoints.write_model_class(bench)
+    source = handler_file.for_handler(name, attribute)
+    try:
+        bench.load(source)
+    except Exception as error:
+        # TorchServe's loader takes only a bare state_dict, and now the handler is known to use that loader.
+        functions = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if details.get("unwraps", True) or _torchserves_loader() not in functions:
+            raise
+    else:
+        return getattr(module, attribute)
+    checkpoints.unwrap_weights(bench, checkpoints.built_model(bench))
+    bench.load(source)
+    return getattr(module, attribute)
+
+
+def _torchserves_loader() -> Any:
+    base_handler = sys.modules.get("ts.torch_handler.base_handler")
+    return base_handler and base_handler.BaseHandler._load_pickled_model.__code__
 
 
 def _entry_point(module: ModuleType, wanted: str | None) -> str:
@@ -93,12 +119,13 @@ def _own_example(entry: Any, declared: Schema) -> list[Call]:
     return [example] if example else []
 
 
-def _answer(bench: Workbench, call: Call, parameters: dict[str, Any]) -> Call:
+def _answer(bench: Workbench, call: Call) -> Call:
     try:
-        return bench.run(call, parameters)
+        return bench.run(call)
     except SampleFailed as failure:
-        if list(call) == [LONE_INPUT] and isinstance(failure.cause, KeyError) and failure.cause.args:
-            raise PackError(f"{failure}; name the input, as in --sample-input {failure.cause.args[0]}=FILE") from None
+        cause = failure.__cause__
+        if list(call) == [LONE_INPUT] and isinstance(cause, KeyError) and cause.args:
+            raise PackError(f"{failure}; name the input, as in --sample-input {cause.args[0]}=FILE") from None
         raise
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,16 +22,32 @@ from envelopes._schema.signature import Signature
 _VALUE_DATATYPES = {"int": "INT64", "float": "FP64", "bool": "BOOL", "str": "BYTES"}
 
 
+class Argument(NamedTuple):
+    name: str
+    type: Any  # TorchScript's
+    is_optional: bool
+
+
 def try_out(bench: Workbench) -> Schema:
     module = torch.jit.load(bench.plan.details["file"], map_location="cpu")  # type: ignore[no-untyped-call]
     if not hasattr(module, "forward"):
         raise PackError("the TorchScript module has no forward method; give --handler to call another")
-    arguments = module.forward.schema.arguments[1:]
-    floats = {weight.dtype for weight in module.state_dict().values() if weight.is_floating_point()}
-    own_float = Tensor("", torch.empty(0, dtype=floats.pop())).datatype if len(floats) == 1 else None
+    arguments = [Argument(one.name, one.type, one.has_default_value()) for one in module.forward.schema.arguments[1:]]
+    own_float = float_datatype(module)
     del module  # the handler loads the weights again
+    return try_forward(bench, arguments, own_float, "TorchScript")
 
-    calls = _named_calls(bench.plan.samples, arguments)
+
+def float_datatype(module: torch.nn.Module) -> str | None:
+    """That of the weights, if they all have one."""
+    weights = [one for one in module.state_dict().values() if isinstance(one, torch.Tensor)]
+    floats = {weight.dtype for weight in weights if weight.is_floating_point()}
+    return Tensor("", torch.empty(0, dtype=floats.pop())).datatype if len(floats) == 1 else None
+
+
+def try_forward(bench: Workbench, arguments: Sequence[Argument], own_float: str | None, kind: str) -> Schema:
+    """For any module that TorchServe's own loader can load from the archive. `kind` is for messages."""
+    calls = _named_calls(bench.plan.samples, arguments, kind)
     binder = _Binder(calls[0])
     bench.load_packed(
         {"kind": "torch", "args": [], "kwargs": binder.kwargs(arguments), "axes": [], "table_sizes": {}, "imports": []}
@@ -48,12 +64,12 @@ def try_out(bench: Workbench) -> Schema:
     return assemble(Signature(takes, wire_format(bench.plan.samples, takes)), Signature(gives), calls[0])
 
 
-def _named_calls(files: Sequence[InputFile], arguments: Sequence[Any]) -> list[Call]:
+def _named_calls(files: Sequence[InputFile], arguments: Sequence[Argument], kind: str) -> list[Call]:
     names = [argument.name for argument in arguments]
-    needed = [argument.name for argument in arguments if not argument.has_default_value()] or names[:1]
+    needed = [argument.name for argument in arguments if not argument.is_optional] or names[:1]
     if not files:
         example = "FILE.npy" if len(needed) < 2 else f"FILE.npz, with arrays named {', '.join(needed)}"
-        raise PackError(f"TorchScript keeps no shapes or datatypes, so give a sample: --sample-input {example}")
+        raise PackError(f"{kind} keeps no shapes or datatypes, so give a sample: --sample-input {example}")
     calls = sample_calls(with_names(files, needed), Signature())
     given = list(calls[0])
     # numpy.savez(file, a, b) names them arr_0 and arr_1.
@@ -70,12 +86,12 @@ class _Binder:
         self._values: dict[str, tuple[str, bool]] = {}  # the datatype of a Python value, and whether it is a scalar
         self.tensor_names: list[str] = []
 
-    def kwargs(self, arguments: Sequence[Any]) -> dict[str, Any]:
+    def kwargs(self, arguments: Sequence[Argument]) -> dict[str, Any]:
         given = ", ".join(self._unused)
         trees = {one.name: self._tree(one.name, one.type, len(arguments) == 1) for one in arguments}
         if not any(trees.values()):  # the sample has names of its own for them all, so it goes by order
             trees |= {one.name: self._tree(name, one.type) for one, name in zip(arguments, list(self._unused))}
-        if self._unused or any(trees[one.name] is None and not one.has_default_value() for one in arguments):
+        if self._unused or any(trees[one.name] is None and not one.is_optional for one in arguments):
             signature = ", ".join(f"{one.name}: {one.type.annotation_str}" for one in arguments)
             raise PackError(f"forward takes ({signature}), but the sample has {given}; use --sample-input NAME=FILE")
         return {name: tree for name, tree in trees.items() if tree}

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import sys
-import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +14,26 @@ import torch
 from envelopes import packed
 from envelopes._client.inputs import request_body
 from envelopes._codecs import v2
-from envelopes._core.errors import ConfigError, EnvelopeError, RequestError
+from envelopes._core.errors import RequestError
 from envelopes._core.messages import JSON_HEADERS, Message, Reply
+from envelopes._core.settings import Settings
 from envelopes._core.tensor import Tensor
 from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._packing import handler_file
 from envelopes._packing.errors import PackError
 from envelopes._packing.plan import Findings, Plan
 from envelopes._packing.stage import HANDLER_FILE
+from envelopes._packing.trial.explaining import MAX_REASON, explained
 from envelopes._schema.schema import ARCHIVE_FILE, Schema
 from envelopes._worker.hosting import host_archive
 
 Call = Mapping[str, Tensor]
 
-_PACKED_HANDLER = "from envelopes import packed\n\nhandle = packed.entry_point(__file__)\n"
-_MAX_REASON = 500
-
 
 class SampleFailed(PackError):
     def __init__(self, reason: str, cause: BaseException | None) -> None:
         super().__init__(f"the sample failed: {reason}")
-        self.cause = cause
+        self.__cause__ = cause
 
 
 class Workbench:
@@ -43,6 +42,8 @@ class Workbench:
         self.plan = plan
         self.settings: dict[str, Any] = {}
         self.notes: list[str] = []
+        self.parameters: Mapping[str, Any] = {}  # of the sample, which go with every call
+        self.user_settings = Settings.read(plan.config.get("envelope"), {})
         self._kept = set(folder.rglob("*"))
         self._ran_sample = False
         self._last_fault = _LastFault()
@@ -55,6 +56,12 @@ class Workbench:
         path.write_bytes(content)
         self._kept.add(path)
 
+    def check_module_names(self) -> None:
+        """A worker's import path starts with the archive, so a file there would hide a module that it needs."""
+        for path in sorted(self.folder.iterdir()):
+            if (path.suffix == ".py" or (path / "__init__.py").exists()) and path.stem in sys.modules:
+                raise PackError(f"{path.name} has the name of one of Python's own modules, or of torch's; rename it")
+
     def load(self, handler_source: str) -> None:
         self.write(HANDLER_FILE, handler_source.encode())
         gpu_id, plan = 0 if torch.cuda.is_available() else None, self.plan
@@ -63,7 +70,7 @@ class Workbench:
 
     def load_packed(self, recipe: Mapping[str, Any]) -> None:
         self.write(packed._RECIPE_FILE, json.dumps({"format_version": packed._FORMAT_VERSION, **recipe}).encode())
-        self.load(_PACKED_HANDLER)
+        self.load(handler_file.FOR_RECIPE)
 
     def why_not_loaded(self, error: BaseException) -> str:
         """What `torch.export.load` raises only points to its log."""
@@ -74,57 +81,50 @@ class Workbench:
         (reply,) = self._host.ask([Message(b"{}", {**JSON_HEADERS, "describe": "True", DIALECT_HEADER: SCHEMA_QUERY})])
         return Schema.from_json(reply.body) if reply.headers.get(DIALECT_HEADER) == SCHEMA_QUERY else Schema()
 
-    def run(self, call: Call, parameters: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
-        body, headers = request_body(call.values(), True, None, parameters or {}, ())
-        reply = self.send(Message(body, {**headers, DIALECT_HEADER: "oip"}))
-        try:
-            return v2.read_response(Message(bytearray(reply.body), reply.headers)).outputs
-        except RequestError:  # a handler that streams, or speaks a dialect of its own, shows no outputs
-            return {}
+    def run(self, call: Call) -> dict[str, Tensor]:
+        return self.run_batch([call])[0]
 
-    def send(self, message: Message) -> Reply:
+    def run_batch(self, calls: Sequence[Call]) -> list[dict[str, Tensor]]:
+        """The calls as the requests of one batch."""
+        bodies = [request_body(call.values(), True, None, self.parameters, ()) for call in calls]
+        replies = self.send([Message(body, {**headers, DIALECT_HEADER: "oip"}) for body, headers in bodies])
+        return list(map(_outputs, replies))
+
+    def send(self, messages: Sequence[Message]) -> list[Reply]:
         self._last_fault.error = None
-        (reply,) = self._host.ask([message])
-        if reply.status >= 400:
-            cause = self._last_fault.error
-            raise SampleFailed(explained(cause, self.folder) if cause else _error_text(reply), cause)
+        replies = self._host.ask(messages)
+        for reply in replies:
+            if reply.status >= 400:
+                cause = self._last_fault.error
+                raise SampleFailed(explained(cause, self.folder) if cause else _error_text(reply), cause)
         self._ran_sample = True
-        return reply
+        return replies
 
     def finish(self, schema: Schema) -> Findings:
-        """Removes what the handler wrote while it ran."""
         if schema:
             self.write(ARCHIVE_FILE, schema.to_json())
+        self.remove_litter()
+        return Findings(self.settings, self.notes, self._ran_sample)
+
+    def remove_litter(self) -> None:
+        """What the handler wrote while it ran."""
         for path in set(self.folder.rglob("*")) - self._kept:
             if path.is_symlink() or not path.is_dir():
                 path.unlink()
-        return Findings(self.settings, self.notes, self._ran_sample)
 
 
-def explained(error: BaseException, folder: Path) -> str:
-    """The real error in one line, with its place in the user's code."""
-    while isinstance(error, RuntimeError) and isinstance(error.__cause__, ImportError):
-        error = error.__cause__
-    lines = str(error).replace(f"{folder}/", "").strip().splitlines() or [""]
-    # TorchScript puts a traceback of its own before the error.
-    text = lines[-1] if "TorchScript" in lines[0] else " ".join(" ".join(lines).split())
-    if not isinstance(error, (ConfigError, EnvelopeError)):
-        text = f"{type(error).__name__}: {text}".removesuffix(": ")
-    frames = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    own = [(path, line) for path, line in frames if path.is_relative_to(folder) and path.name != HANDLER_FILE]
-    place = f" ({own[-1][0].relative_to(folder)}, line {own[-1][1]})" if own else ""
-    advice = {
-        ModuleNotFoundError: "; install it, or add it with --extra-files",
-        FileNotFoundError: "; add the file with --extra-files",
-    }
-    return f"{text:.{_MAX_REASON}}{place}{advice.get(type(error), '')}"
+def _outputs(reply: Reply) -> dict[str, Tensor]:
+    try:
+        return v2.read_response(Message(bytearray(reply.body), reply.headers)).outputs
+    except RequestError:  # a handler that streams, or speaks a dialect of its own, shows no outputs
+        return {}
 
 
 def _error_text(reply: Reply) -> str:
     try:
         return str(reply.json()["error"])
     except (ValueError, LookupError, TypeError):
-        return f"the handler answered {reply.status}: {reply.body.decode(errors='replace'):.{_MAX_REASON}}"
+        return f"the handler answered {reply.status}: {reply.body.decode(errors='replace'):.{MAX_REASON}}"
 
 
 class _LastFault(logging.Handler):
