@@ -7,15 +7,17 @@ Such requests are bound by the count of Python calls. Whatever these functions d
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from envelopes._core.datatypes import Array
 from envelopes._core.json_writer import write_json
 from envelopes._core.values import flat_numbers
 from envelopes._dialects.model import Model
 
-# An output of a call: its name, its datatype, the shape of one row, and all its rows, each flat.
-Column = tuple[str, str, tuple[int, ...], Array]
+Output = tuple[str, str, Array]  # its name, its datatype and all the rows of a call
 
 
 def read(document: Any) -> tuple[str, dict[str, Array], tuple[Any, ...]] | None:
@@ -41,10 +43,22 @@ def read(document: Any) -> tuple[str, dict[str, Array], tuple[Any, ...]] | None:
     return request_id, arrays, layout  # type: ignore[return-value]
 
 
-def write(request_id: str, columns: Sequence[Column], start: int, end: int, model: Model) -> bytes:
-    """The response that holds rows `start` to `end` of each column."""
-    outputs = []
-    for name, datatype, row_shape, rows in columns:
-        data = rows[start] if end - start == 1 else rows[start:end].ravel()
-        outputs.append({"name": name, "shape": (end - start, *row_shape), "datatype": datatype, "data": data})
-    return write_json({"id": request_id, "model_name": model.name, "model_version": model.version, "outputs": outputs})
+def write(ids: Sequence[str], sizes: Sequence[int], outputs: Sequence[Output], model: Model) -> list[bytes]:
+    """A response for each request of a call. Request i has the next `sizes[i]` rows of each output."""
+    columns = [_entries(*output, sizes) for output in outputs]
+    entries = columns[0] if len(columns) == 1 else map(b",".join, zip(*columns))
+    names = write_json({"model_name": model.name, "model_version": model.version})[1:-1]
+    return [b'{"id":%b,%b,"outputs":[%b]}' % (write_json(id), names, one) for id, one in zip(ids, entries)]
+
+
+def _entries(name: str, datatype: str, array: Array, sizes: Sequence[int]) -> list[bytes]:
+    array = np.ascontiguousarray(array)
+    openings = {
+        size: write_json({"name": name, "shape": (size, *array.shape[1:]), "datatype": datatype})[:-1]
+        for size in set(sizes)
+    }
+    if len(openings) == 1:
+        texts = write_json(array.reshape(len(sizes), -1))[2:-2].split(b"],[")
+    else:
+        texts = [write_json(array[end - size : end].ravel())[1:-1] for size, end in zip(sizes, accumulate(sizes))]
+    return [b'%b,"data":[%b]}' % (openings[size], text) for size, text in zip(sizes, texts)]

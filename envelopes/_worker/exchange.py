@@ -153,6 +153,15 @@ class Exchange:
         self.processor.report_status(status, _PHRASES.get(status, "Error"))
         self.body = reply.body
 
+    def answer_with_json(self, body: bytes) -> None:
+        """`answer`, but quicker, where the status is known to be 200."""
+        response_headers = self.processor.get_response_headers()
+        if response_headers:
+            self._clean_response_headers(dropped=_FRAMING_HEADERS)
+        response_headers["content-type"] = JSON
+        self.processor.report_status(200, "OK")
+        self.body = body
+
     def answer_as_handler_did(self, body: bytes) -> None:
         self._clean_response_headers(dropped=frozenset())
         phrase = self.status_phrase

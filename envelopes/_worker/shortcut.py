@@ -11,22 +11,20 @@ from functools import lru_cache
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
+import orjson
 
 from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER
 from envelopes._core.datatypes import DATATYPES
-from envelopes._core.errors import RequestError
-from envelopes._core.json_reader import LAZY_BYTES, read_json
-from envelopes._core.messages import JSON, TRACE_HEADERS, Reply, Request
+from envelopes._core.json_reader import LAZY_BYTES
+from envelopes._core.messages import JSON, TRACE_HEADERS, Request
 from envelopes._core.results import result_tensor
 from envelopes._core.tensor import Outputs, is_torch_tensor
 from envelopes._dialects import oip, oip_shortcut
 from envelopes._dialects.auto import DIALECT_HEADER
 from envelopes._dialects.model import Model
 from envelopes._dialects.notes import NOTES
-from envelopes._schema.signature import Signature
 from envelopes._worker.calls import Job
 from envelopes._worker.exchange import Exchange
-from envelopes._worker.replies import check_reply_size
 
 # Every header that the long way heeds, with the values under which it does nothing special.
 _IDLE_VALUES: dict[str, tuple[str, ...]] = {
@@ -38,9 +36,8 @@ _IDLE_VALUES: dict[str, tuple[str, ...]] = {
 }
 _WRITTEN_AS_THEY_ARE = {dtype: name for dtype, name in DATATYPES.items() if name not in ("FP16", "BF16", "BYTES")}
 _MAX_LAYOUTS = 1024
+_MAX_NUMBERS = 1 << 14  # past this, the shortcut's copies cost more than it saves
 _NO_REQUEST = Request()
-
-_Part = tuple[Sequence[oip_shortcut.Column], int, int]
 
 
 class _ShortJob(Job):
@@ -72,8 +69,8 @@ class Shortcut:
             if type(body) is dict:  # decoded by TorchServe
                 found = oip_shortcut.read(body) if int(sent[length_header]) < LAZY_BYTES else None
             else:
-                found = oip_shortcut.read(read_json(body)) if len(body) < LAZY_BYTES else None
-        except (RequestError, LookupError, TypeError, ValueError):
+                found = oip_shortcut.read(orjson.loads(body)) if len(body) < LAZY_BYTES else None
+        except (LookupError, TypeError, ValueError):
             found = None
         if found is None:
             return self._long_way(exchange)
@@ -109,37 +106,22 @@ def in_full(job: Job) -> Job:
     return job
 
 
-def parts(
-    jobs: Sequence[Job], values: Outputs[Any], bounds: Sequence[tuple[int, int]], gives: Signature
-) -> list[_Part] | None:
+def bodies(jobs: Sequence[Any], values: Outputs[Any], model: Model) -> list[bytes] | None:
     """`values` has one row for each row of the call. None unless every job can be answered by the shortcut."""
     for job in jobs:
         if type(job) is not _ShortJob or job.exchange.processor.get_response_status_code() != 200:
             return None
-    columns = []
+    outputs = []
     for name, value in values.items():
         array = result_tensor(name, value).numpy() if is_torch_tensor(value) else value
-        if type(array) is not np.ndarray or not array.size or name in NOTES:
+        if type(array) is not np.ndarray or not 0 < array.size <= _MAX_NUMBERS or name in NOTES:
             return None
-        datatype, spec = _WRITTEN_AS_THEY_ARE.get(array.dtype), gives.by_name.get(name)
+        datatype, spec = _WRITTEN_AS_THEY_ARE.get(array.dtype), model.gives.by_name.get(name)
         if datatype is None or (spec and (spec.datatype, len(spec.shape)) != (datatype, array.ndim)):
             return None
-        columns.append((name, datatype, array.shape[1:], np.ascontiguousarray(array).reshape(len(array), -1)))
-    return [(columns, start, end) for start, end in bounds]
-
-
-def answer(job: Any, part: _Part, model: Model) -> None:
-    columns, start, end = part
-    body = oip_shortcut.write(job.id, columns, start, end, model)
-    check_reply_size(body, model)
-    exchange = job.exchange
-    headers = exchange.processor.get_response_headers()
-    if headers:
-        exchange.answer(Reply(body))
-    else:
-        headers["content-type"] = JSON
-        exchange.processor.report_status(200, "OK")
-        exchange.body = body
+        outputs.append((name, datatype, array))
+    ids, sizes = [job.id for job in jobs], [job.size for job in jobs]
+    return oip_shortcut.write(ids, sizes, outputs, model) if outputs else None
 
 
 @lru_cache(maxsize=256)

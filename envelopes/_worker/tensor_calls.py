@@ -21,7 +21,7 @@ from envelopes._worker import shortcut
 from envelopes._worker.calls import Caller, Job, NotShareable, Sharing, WrongCount
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.predictor import Predictor
-from envelopes._worker.replies import DialectCalls, FormatOutput
+from envelopes._worker.replies import DialectCalls, FormatOutput, check_reply_size
 from envelopes._worker.streaming import StreamEnd, drain, drain_async, receiver_for
 from envelopes._worker.tensor_results import as_tensors, by_name, cut, is_ambiguous, why_not_by_rows
 
@@ -61,12 +61,12 @@ class TensorCalls(DialectCalls):
         if is_shared and (not self.sharing.is_on or is_ambiguous(result, values, ends[-1], gives)):
             if caller.may_retry():
                 raise WrongCount("the result may have the length of the call by chance")
-        bounds = list(zip([0, *ends], ends))
-        return shortcut.parts(jobs, values, bounds, gives) or (cut(values, bounds) if is_shared else [values])
+        return shortcut.bodies(jobs, values, self._model) or (cut(values, ends) if is_shared else [values])
 
     def finish(self, job: Job, part: Any) -> None:
-        if type(part) is tuple:
-            shortcut.answer(job, part, self._model)
+        if type(part) is bytes:
+            check_reply_size(part, self._model)
+            job.exchange.answer_with_json(part)
         elif type(part) is StreamEnd:
             job.exchange.answer(part.reply)
         else:

@@ -67,8 +67,9 @@ def is_ambiguous(result: Any, values: Outputs[Any], rows: int, gives: Signature)
     return any(all(getattr(item, "shape", ())[:1] == (rows,) for item in value) for value in sequences)
 
 
-def cut(values: Outputs[Any], bounds: Sequence[tuple[int, int]]) -> list[Outputs[Any]]:
+def cut(values: Outputs[Any], ends: Sequence[int]) -> list[Outputs[Any]]:
     """Lists are cut before they are converted, so that no caller's datatype depends on another's values."""
+    bounds = list(zip([0, *ends], ends))
     parts: list[Outputs[Any]] = [Outputs({}) for _ in bounds]
     for name, value in values.items():
         if isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.dtype == object):
