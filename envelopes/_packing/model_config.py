@@ -14,9 +14,9 @@ from typing import Any
 import yaml
 
 from envelopes._core.errors import ConfigError, quote
+from envelopes._core.settings import Settings, check_placement
 from envelopes._packing.errors import PackError
 from envelopes._packing.order import Order
-from envelopes._worker.loading import read_settings
 
 _BATCH_DELAY_MS = 5  # TorchServe's own 100 is what a lone caller would wait
 _LARGEST = 2**31 - 1  # Java's int
@@ -50,6 +50,7 @@ def ordered_config(order: Order) -> dict[str, Any]:
 
 def misspelling_notes(config: Mapping[str, Any]) -> Iterator[str]:
     """These are no errors, since a handler may read any key of the file."""
+    yield from check_placement(config)
     for key in config:
         meant = _BY_LETTERS.get(re.sub("[-_ ]", "", str(key)).lower())
         if meant and meant not in config:
@@ -64,7 +65,8 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise PackError(f"{path} must hold settings, such as batchSize: 8")
     try:
-        read_settings(config)
+        check_placement(config)
+        Settings.read(config.get("envelope"), {})
     except ConfigError as error:
         raise PackError(f"{path}: {error}") from None
     return config

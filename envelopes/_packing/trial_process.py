@@ -39,8 +39,12 @@ class TrialProcess:
 
     def __exit__(self, *exception: object) -> None:
         with self._process:
-            self._process.kill()
+            self.stop()
         self._scratch.cleanup()
+
+    def stop(self) -> None:
+        """Another thread may call it, to make `run` fail at once."""
+        self._process.kill()
 
     def run(self, plan: Plan) -> Findings:
         self._process.communicate(plan.to_json().encode())

@@ -145,6 +145,12 @@ def test_sigterm_leaves_no_process_and_no_files(tmp_path):
     assert not list(Path("tmp").glob("envelopes*"))
 
 
+def test_a_handler_that_yields_gives_the_schema_of_its_pieces():
+    Path("h.py").write_text(TENSORS.format("yield from ({'row': row} for row in inputs['x'])"))
+    assert "It ran its sample" in succeeds("pack", "h.py", "--sample-input", "x=x.npy")
+    assert tensors_of(Path("model_store/h.mar"))[1] == {"row": ("FP32", [-1])}
+
+
 def test_a_csv_with_a_header_gives_columns():
     Path("h.py").write_text(TENSORS.format("return {'total': inputs['count'] * inputs['price']}"))
     Path("rows.csv").write_bytes(b'\xef\xbb\xbfcount;price;"shop name"\r\n2;1.5;a\r\n\r\n3;;b\r\n')
@@ -178,6 +184,7 @@ def test_a_row_handler_gets_its_own_json_whole():
             TENSORS.format("raise ValueError('a\\nb\\x1b[2J')"),
             "sample failed: ValueError: a b\\u001b[2J (h.py, line 5)",
         ),
+        (TENSORS.format("yield inputs; 1 / 0"), "sample failed: ZeroDivisionError"),
         (TENSORS.format("return self.model(inputs)"), "envelopes pack MODEL --handler"),
         (TENSORS.format("return inputs['pixels']"), "name the input, as in --sample-input pixels=FILE"),
     ],
@@ -216,6 +223,7 @@ class Trap:
         (["echo.py", "--config-file", "absent.yaml"], "absent.yaml: No such file"),
         (["echo.py", "--config-file", "typo.yaml"], "did you mean share_calls?"),
         (["echo.py", "--config-file", "quoted.yaml"], "responseTimeout in quoted.yaml must be a positive whole number"),
+        (["echo.py", "--config-file", "plural.yaml"], "must be under envelope:, not under envelopes:"),
         (["weights.pt:ema"], "give that with --model-file"),
     ],
 )
@@ -225,6 +233,7 @@ def test_a_mistake_is_one_line_and_unpickles_nothing(arguments, expected):
     np.save("objects.npy", np.array([Trap()]))
     Path("cut.pt2").write_bytes(Path("weights.pt").read_bytes()[:100])
     Path("typo.yaml").write_text("envelope: {share_call: false}")
+    Path("plural.yaml").write_text("envelopes: {share_calls: false}")
     Path("quoted.yaml").write_text("responseTimeout: '300'")
     assert expected in fails("pack", *arguments)
     assert not Path("model_store").exists()

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from packing.tools import loaded, succeeds
 
-from envelopes import Tensor, TensorHandler
+from envelopes import Message, Tensor, TensorHandler
 from envelopes._archive.reading import read_archive
 from envelopes._codecs import v2
 from envelopes._packing.trial.sharing import _obstacle_to_joining
-from envelopes._packing.trial.workbench import _outputs
 from envelopes.testing import LocalModel
 
 ONE_BY_CHANCE = np.float32([[1, 20]])
@@ -34,7 +33,8 @@ def obstacle(function, sample):
     model = LocalModel(type("Handler", (TensorHandler,), {"predict": lambda self, inputs: function(inputs["x"])}))
 
     def run(call):
-        return _outputs(model.send(*v2.write_request(call.values(), binary=True)))
+        reply = model.send(*v2.write_request(call.values(), binary=True))
+        return v2.read_response(Message(bytearray(reply.body), reply.headers)).outputs
 
     return _obstacle_to_joining(run, {"x": Tensor("x", sample)}, 0)
 

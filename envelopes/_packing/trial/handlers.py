@@ -6,6 +6,7 @@ import importlib
 import inspect
 import sys
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ from envelopes._client.input_files import is_own_json, read_inputs
 from envelopes._codecs.json_tensors import LONE_INPUT
 from envelopes._core.messages import JSON_HEADERS, Message
 from envelopes._core.tensor import holds_json
+from envelopes._dialects.streams import EVENT_STREAM
 from envelopes._packing import handler_file
 from envelopes._packing.errors import PackError
 from envelopes._packing.stage import MODEL_CLASS_FILE
@@ -45,7 +47,8 @@ def try_out(bench: Workbench) -> Schema:
     if not calls:
         return declared
     bench.parameters = read_inputs(files, takes).parameters
-    answers = [_answer(bench, call) for call in calls]
+    answered = [_answers(bench, call) for call in calls]
+    answers, streams = [one for pieces, _ in answered for one in pieces], any(flag for _, flag in answered)
     if not takes.specs:
         specs = observed(calls, batched=calls[0])
         takes = Signature(
@@ -54,7 +57,7 @@ def try_out(bench: Workbench) -> Schema:
     if not gives.specs:
         gives = Signature(observed(answers, batched=answers[0]))
     # Each further call would be a step of a sequence, and a stream is never shared.
-    if answers[0] and bench.user_settings.share_calls and not bench.plan.config.get("sequenceBatching"):
+    if answers[0] and not streams and bench.user_settings.share_calls and not bench.plan.config.get("sequenceBatching"):
         if is_tensor_handler:
             sharing.decide(bench, (*takes.specs, *gives.specs), calls[0])
         else:
@@ -119,11 +122,14 @@ def _own_example(entry: Any, declared: Schema) -> list[Call]:
     return [example] if example else []
 
 
-def _answer(bench: Workbench, call: Call) -> Call:
+def _answers(bench: Workbench, call: Call) -> tuple[Sequence[Call], bool]:
+    """The outputs, or the pieces of a stream; and whether it was one."""
     try:
-        return bench.run(call)
+        return [bench.run(call)], False
     except SampleFailed as failure:
         cause = failure.__cause__
+        if cause is None and EVENT_STREAM in str(failure):  # the worker's advice to a caller that took no stream
+            return bench.run_streamed(call) or [{}], True
         if list(call) == [LONE_INPUT] and isinstance(cause, KeyError) and cause.args:
             raise PackError(f"{failure}; name the input, as in --sample-input {cause.args[0]}=FILE") from None
         raise

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from envelopes._core.datatypes import DTYPES
-from envelopes._core.tensor import Tensor
 from envelopes._packing.errors import PackError
 from envelopes._packing.trial import sharing
 from envelopes._packing.trial.samples import conforming, sample_calls, wire_format
 from envelopes._packing.trial.workbench import Call, SampleFailed, Workbench
+from envelopes._schema.made_up import made_up_tensor
 from envelopes._schema.schema import Schema, assemble
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
@@ -38,7 +36,7 @@ def try_out(bench: Workbench) -> Schema:
     if calls:
         takes = Signature(tuple(_with_rank(spec, calls[0]) for spec in specs), takes.media_type)
     bench.load_packed({"kind": "onnx"})
-    calls = conforming(calls, takes) or [_made_up_call(bench, specs)]
+    calls = conforming(calls, takes) or [_made_up_call(bench, takes)]
     answers = [bench.run(call) for call in calls]
     gives = tuple(_output_spec(name, declared[name], answers) for name in answers[0])
     sharing.decide(bench, (*takes.specs, *gives), calls[0])
@@ -71,18 +69,13 @@ def _output_spec(name: str, declared: tuple[int, ...], answers: Sequence[Call]) 
     return TensorSpec(name, tensor.datatype, (-1,) * len(tensor.shape))
 
 
-def _made_up_call(bench: Workbench, specs: Sequence[TensorSpec]) -> Call:
+def _made_up_call(bench: Workbench, takes: Signature) -> Call:
     for size in _MADE_UP_SIZES:
-        call = {spec.name: _ones(spec, size) for spec in specs}
+        call = {spec.name: made_up_tensor(spec, takes, size) for spec in takes.specs}
         try:
             bench.run(call)
         except SampleFailed as error:
             failure = error
         else:
             return call
-    raise PackError(f"{failure}; that sample was made up of ones, so give a real one with --sample-input")
-
-
-def _ones(spec: TensorSpec, free_size: int) -> Tensor:
-    shape = [size if size >= 0 else free_size if axis else 1 for axis, size in enumerate(spec.shape)]
-    return Tensor(spec.name, np.full(shape, b"text" if spec.datatype == "BYTES" else 1, DTYPES[spec.datatype]))
+    raise PackError(f"{failure}; that sample was made up, so give a real one with --sample-input")

@@ -19,6 +19,7 @@ from envelopes._core.messages import JSON_HEADERS, Message, Reply
 from envelopes._core.settings import Settings
 from envelopes._core.tensor import Tensor
 from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._dialects.streams import V2_PIECES, read_pieces
 from envelopes._packing import handler_file
 from envelopes._packing.errors import PackError
 from envelopes._packing.plan import Findings, Plan
@@ -86,9 +87,13 @@ class Workbench:
 
     def run_batch(self, calls: Sequence[Call]) -> list[dict[str, Tensor]]:
         """The calls as the requests of one batch."""
-        bodies = [request_body(call.values(), True, None, self.parameters, ()) for call in calls]
-        replies = self.send([Message(body, {**headers, DIALECT_HEADER: "oip"}) for body, headers in bodies])
-        return list(map(_outputs, replies))
+        replies = self.send([self._message(call, {}) for call in calls])
+        return [_outputs(Message(bytearray(reply.body), reply.headers)) for reply in replies]
+
+    def run_streamed(self, call: Call) -> list[dict[str, Tensor]]:
+        """The pieces that a tensor handler yields."""
+        (reply,) = self.send([self._message(call, {"accept": V2_PIECES})])
+        return list(map(_outputs, read_pieces(reply.body)))
 
     def send(self, messages: Sequence[Message]) -> list[Reply]:
         self._last_fault.error = None
@@ -112,11 +117,15 @@ class Workbench:
             if path.is_symlink() or not path.is_dir():
                 path.unlink()
 
+    def _message(self, call: Call, more_headers: Mapping[str, str]) -> Message:
+        body, headers = request_body(call.values(), True, None, self.parameters, ())
+        return Message(body, {**headers, **more_headers, DIALECT_HEADER: "oip"})
 
-def _outputs(reply: Reply) -> dict[str, Tensor]:
+
+def _outputs(response: Message) -> dict[str, Tensor]:
     try:
-        return v2.read_response(Message(bytearray(reply.body), reply.headers)).outputs
-    except RequestError:  # a handler that streams, or speaks a dialect of its own, shows no outputs
+        return v2.read_response(response).outputs
+    except RequestError:  # a row handler that streams, or speaks a dialect of its own, shows no outputs
         return {}
 
 
