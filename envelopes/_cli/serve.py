@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import click
 
 from envelopes._cli.extras import require_extra
+from envelopes._serve.options import Options
 
 _PORT = click.IntRange(0, 65535)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -22,8 +23,10 @@ def _read_size(context: Any, parameter: Any, text: str | None) -> int | None:
         return None
     match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) ?([kmg]i?|)b?", text.strip().lower())
     size = round(float(match[1]) * _UNITS[match[2]]) if match else 0
-    if not 0 < size < 2**31:
-        raise click.ClickException(f"--max-bytes takes a size under 2GiB, such as 500000 or 64MiB, not {text!r}")
+    is_one_body = parameter.name == "max_bytes"
+    if size <= 0 or (is_one_body and size >= 2**31):
+        bound = " under 2GiB" if is_one_body else ""
+        raise click.ClickException(f"{parameter.opts[0]} takes a size{bound}, such as 500000 or 64MiB, not {text!r}")
     return size
 
 
@@ -46,12 +49,25 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
     metavar="DIR",
     help="Folder of .mar and .war archives, or one made for KServe's TorchServe runtime.",
 )
+@click.option(
+    "--engine",
+    type=click.Choice(["auto", "native", "torchserve"]),
+    default="auto",
+    show_default=True,
+    help="auto is native, unless an archive needs TorchServe's Java frontend.",
+)
 @click.option("--http-port", type=_PORT, default=8080, metavar="PORT", show_default=True, help="0 picks a free port.")
 @click.option("--grpc-port", type=_PORT, metavar="PORT", help="[default: the HTTP port + 1]")
 @click.option(
     "--host", default="127.0.0.1", metavar="ADDRESS", show_default=True, help="0.0.0.0 admits other machines."
 )
 @click.option("--max-bytes", callback=_read_size, metavar="SIZE", help="Largest request or reply.  [default: 256MiB]")
+@click.option(
+    "--max-pending-bytes",
+    callback=_read_size,
+    metavar="SIZE",
+    help="All bodies held at once.  [default: 4 of the largest]",
+)
 @click.option("--ts-config", type=_FILE, help="A config.properties with further settings for TorchServe.")
 @click.option(
     "--attach",
@@ -61,48 +77,47 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
     help="Use a TorchServe that already runs, in place of --model-store.",
 )
 @click.option("--key-file", type=_FILE, help="That TorchServe's tokens.  [default: key_file.json, if it is there]")
-@click.option("--verbose", is_flag=True, help="Show TorchServe's whole log.")
-def serve(
-    model_store: Path | None,
-    http_port: int,
-    grpc_port: int | None,
-    host: str,
-    max_bytes: int | None,
-    ts_config: Path | None,
-    attach: tuple[str, str] | None,
-    key_file: Path | None,
-    verbose: bool,
-) -> None:
+@click.option("--verbose", is_flag=True, help="Show all that workers and TorchServe print.")
+def serve(**flags: Any) -> None:
     """Serve a store's models over HTTP and gRPC, until Ctrl-C."""
+    if flags["grpc_port"] is None:
+        flags["grpc_port"] = flags["http_port"] and (flags["http_port"] + 1) % 65536
+    options = Options(**flags)
+    _check(options)
+    _run(options)
+
+
+def _check(options: Options) -> None:
+    model_store, attach = options.model_store, options.attach
     if (model_store is None) == (attach is None):
         raise click.ClickException("give either --model-store DIR, or --attach with a running TorchServe's addresses")
-    if attach and ts_config:
+    if attach and options.engine == "native":
+        raise click.ClickException(
+            "--attach uses the TorchServe that it names, not the native engine; leave --engine out"
+        )
+    if attach and options.ts_config:
         raise click.ClickException("--ts-config cannot change a TorchServe that already runs; leave it out")
-    if key_file and not attach:
+    if options.key_file and not attach:
         raise click.ClickException("--key-file goes with --attach; leave it out")
     if model_store is not None and not model_store.is_dir():
         raise click.ClickException(
             f"the model store {str(model_store)!r} is not a folder; name the one that holds the .mar files, "
             "or make one with envelopes pack"
         )
+
+
+def _run(options: Options) -> None:
     if os.name != "posix":
         raise click.ClickException("envelopes serve runs on Linux and macOS; on Windows, use WSL or torchserve --start")
-    require_extra("serve", "envelopes serve", "aiohttp", "httptools", "uvloop", "grpc", "prometheus_client")
-    # gRPC reads these as it is imported. Its fork handlers would otherwise run, and complain, as we start TorchServe.
+    require_extra("serve", "envelopes serve", "httptools", "uvloop", "grpc", "prometheus_client", "python_multipart")
+    # gRPC reads these as it is imported. Its fork handlers would otherwise run, and complain, as we start an engine.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
-    from envelopes._gateway.torchserve import Addresses
-    from envelopes._launcher import supervisor
-    from envelopes._launcher.errors import LaunchError
+    from envelopes._engines.errors import LaunchError
+    from envelopes._serve import supervisor
 
-    if grpc_port is None:
-        grpc_port = http_port and (http_port + 1) % 65536
-    options = supervisor.Options(host, http_port, grpc_port, max_bytes, verbose)
     try:
-        if model_store is not None:
-            supervisor.serve_store(model_store, ts_config, options)
-        elif attach is not None:
-            supervisor.serve_attached(Addresses(*attach, key_file or Path("key_file.json")), options)
+        supervisor.serve(options)
     except LaunchError as error:
         raise click.ClickException(str(error)) from None

@@ -7,15 +7,14 @@ import os
 import socket
 
 from envelopes._core.errors import quote
-from envelopes._gateway.rest.server import RestServer
+from envelopes._engines.errors import LaunchError
+from envelopes._gateway.data_plane import DataPlane
+from envelopes._gateway.http.server import HttpServer
+from envelopes._gateway.rest.app import RestApp
+from envelopes._gateway.rest.routes import ROUTES
 from envelopes._gateway.rpc.server import GrpcServer
-from envelopes._gateway.service import Service
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-class ListenError(Exception):
-    """The text is one line that says what to do."""
 
 
 class Gateway:
@@ -27,35 +26,35 @@ class Gateway:
         try:
             # gRPC does not tell why it cannot bind, and prints its own complaint.
             _listen(host, grpc_port, "--grpc-port").close()
-        except ListenError:
+        except LaunchError:
             self._socket.close()
             raise
         self._grpc = GrpcServer(_address(host, grpc_port), max_bytes)
-        self._rest: RestServer | None = None
-        self._service: Service | None = None
+        self._http: HttpServer | None = None
+        self._plane: DataPlane | None = None
         self.url = f"http://{_address(_ANY_ADDRESS.get(host, host), http_port)}"
         self.grpc_address = _address(_ANY_ADDRESS.get(host, host), self._grpc.port)
 
-    async def start(self, service: Service) -> None:
-        self._service, self._rest = service, RestServer(service)
-        await self._grpc.start(service)
-        await self._rest.start(self._socket)
+    async def start(self, plane: DataPlane) -> None:
+        self._plane, self._http = plane, HttpServer(RestApp(plane, ROUTES).handle, plane.max_bytes, plane.budget)
+        await self._grpc.start(plane)
+        await self._http.start(self._socket)
 
     async def drain(self) -> None:
         """Takes no new requests, and returns when those in flight are answered."""
-        if self._service is not None and self._rest is not None:
-            self._service.is_draining = True
-            await asyncio.gather(self._rest.drain(), self._grpc.drain())
+        if self._plane is not None and self._http is not None:
+            self._plane.is_draining = True
+            await asyncio.gather(self._http.drain(), self._grpc.drain())
 
     async def __aenter__(self) -> Gateway:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self._grpc.close()
-        if self._rest is None:
+        if self._http is None:
             self._socket.close()
         else:
-            await self._rest.close()
+            await self._http.close()
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
@@ -64,10 +63,10 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
         return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
     except (socket.gaierror, ValueError):
-        raise ListenError(f"--host {quote(host)} is not an address of this machine; try 127.0.0.1 or 0.0.0.0") from None
+        raise LaunchError(f"--host {quote(host)} is not an address of this machine; try 127.0.0.1 or 0.0.0.0") from None
     except OSError as error:
         reason = os.strerror(error.errno or 0).lower()
-        raise ListenError(
+        raise LaunchError(
             f"cannot listen on {_address(host, port)} ({reason}); choose another {flag} or --host"
         ) from None
 

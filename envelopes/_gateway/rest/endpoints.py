@@ -2,142 +2,145 @@
 
 from __future__ import annotations
 
-from aiohttp import web
-
 from envelopes._core.errors import quote
+from envelopes._core.messages import Reply
+from envelopes._engines.engine import Outcome
+from envelopes._engines.errors import Refusal
 from envelopes._gateway import metrics
-from envelopes._gateway.errors import Refusal
-from envelopes._gateway.headers import for_torchserve
-from envelopes._gateway.metrics import Call
-from envelopes._gateway.rest.responses import document, relay
-from envelopes._gateway.rest.transfers import read_body
-from envelopes._gateway.service import SERVER_METADATA, Service, tfserving_name_of, tfserving_version
-from envelopes._gateway.torchserve import segment
+from envelopes._gateway.data_plane import SERVER_METADATA, DataPlane, tfserving_name_of, tfserving_version
+from envelopes._gateway.http.request import HttpRequest
+from envelopes._gateway.record import RequestRecord
+from envelopes._gateway.rest.inferring import read_inference
+from envelopes._gateway.rest.responses import document
+from envelopes._gateway.rest.routing import query_of
 
-Request = web.BaseRequest
-Response = web.StreamResponse
-
-_CURLS_DEFAULT_TYPE = "application/x-www-form-urlencoded"
 _TARGET_MODEL_HEADER = "X-Amzn-SageMaker-Target-Model"
 
 
-async def live(service: Service, request: Request, call: Call) -> Response:
+async def live(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
     return document({"live": True})
 
 
-async def alive(service: Service, request: Request, call: Call) -> Response:
+async def alive(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
     return document({"status": "alive"})
 
 
-async def ready(service: Service, request: Request, call: Call) -> Response:
-    why_not = await service.why_not_ready()
+async def ready(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
+    why_not = plane.why_not_ready()
     return document({"ready": False, "error": why_not}, 503) if why_not else document({"ready": True})
 
 
-async def ping(service: Service, request: Request, call: Call) -> Response:
-    why_not = await service.why_not_ready()
+async def ping(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
+    why_not = plane.why_not_ready()
     return document({"status": "Unhealthy", "error": why_not}, 503) if why_not else document({"status": "Healthy"})
 
 
-async def prometheus(service: Service, request: Request, call: Call) -> Response:
-    body = service.metrics.exposition() + await service.torchserve.own_metrics()
-    return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
+async def prometheus(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
+    body = plane.metrics.exposition() + await plane.engine.own_metrics()
+    return Reply(body, {"content-type": metrics.CONTENT_TYPE})
 
 
-async def server_metadata(service: Service, request: Request, call: Call) -> Response:
+async def server_metadata(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
     return document(SERVER_METADATA)
 
 
-async def model_list(service: Service, request: Request, call: Call) -> Response:
-    await service.catalogue.refresh()
-    return document({"models": service.catalogue.names()})
+async def model_list(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
+    return document({"models": plane.catalogue.names()})
 
 
-async def v2_metadata(service: Service, request: Request, call: Call, name: str, version: str = "") -> Response:
-    return document(await service.v2_metadata(await service.find(call, name, version)))
+async def v2_metadata(
+    plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str, version: str = ""
+) -> Reply:
+    return document(await plane.v2_metadata(await plane.find(record, name, version)))
 
 
-async def v2_config(service: Service, request: Request, call: Call, name: str, version: str = "") -> Response:
-    return document(await service.triton_config(await service.find(call, name, version)))
+async def v2_config(
+    plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str, version: str = ""
+) -> Reply:
+    return document(await plane.triton_config(await plane.find(record, name, version)))
 
 
-async def v2_ready(service: Service, request: Request, call: Call, name: str, version: str = "") -> Response:
-    servable = await service.find(call, name, version)
+async def v2_ready(
+    plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str, version: str = ""
+) -> Reply:
+    servable = await plane.find(record, name, version)
     if servable.is_ready:
         return document({"name": name, "ready": True})
     return document({"name": name, "ready": False, "error": str(servable.unavailable())}, 503)
 
 
-async def v2_infer(service: Service, request: Request, call: Call, name: str, verb: str, version: str = "") -> Response:
-    return await _infer(service, request, call, name, version, "oip", verb == "explain")
+async def v2_infer(
+    plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str, verb: str, version: str = ""
+) -> Outcome:
+    inference = await read_inference(plane, request, record, name, version, "oip")
+    inference.explain = verb == "explain"
+    return await plane.infer(record, name, version, inference)
 
 
 async def v1_status(
-    service: Service, request: Request, call: Call, name: str, version: str = "", label: str = ""
-) -> Response:
+    plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str, version: str = "", label: str = ""
+) -> Reply:
     """KServe v1's readiness and TF-Serving's status share a path, so the answer has the fields of both."""
     version = tfserving_version(version, label)
-    servable = await service.find(call, name, version)
-    statuses = service.version_statuses(servable, bool(version))
+    servable = await plane.find(record, name, version)
+    statuses = plane.version_statuses(servable, bool(version))
     return document({"name": name, "ready": servable.is_ready, "model_version_status": statuses})
 
 
 async def v1_metadata(
-    service: Service, request: Request, call: Call, name: str, version: str = "", label: str = ""
-) -> Response:
-    servable = await service.find(call, name, tfserving_version(version, label))
+    plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str, version: str = "", label: str = ""
+) -> Reply:
+    servable = await plane.find(record, name, tfserving_version(version, label))
     spec = {"name": name, "signature_name": "", "version": tfserving_name_of(servable)}
-    return document({"model_spec": spec, "metadata": {"signature_def": await service.signatures(servable)}})
+    return document({"model_spec": spec, "metadata": {"signature_def": await plane.signatures(servable)}})
 
 
 async def v1_predict(
-    service: Service, request: Request, call: Call, name: str, verb: str, version: str = "", label: str = ""
-) -> Response:
-    return await _infer(service, request, call, name, tfserving_version(version, label), "tfserving", verb == "explain")
+    plane: DataPlane,
+    request: HttpRequest,
+    record: RequestRecord,
+    name: str,
+    verb: str,
+    version: str = "",
+    label: str = "",
+) -> Outcome:
+    version = tfserving_version(version, label)
+    inference = await read_inference(plane, request, record, name, version, "tfserving")
+    inference.explain = verb == "explain"
+    return await plane.infer(record, name, version, inference)
 
 
 async def predictions(
-    service: Service, request: Request, call: Call, verb: str, name: str, version: str = "", rest: str = ""
-) -> Response:
+    plane: DataPlane,
+    request: HttpRequest,
+    record: RequestRecord,
+    verb: str,
+    name: str,
+    version: str = "",
+    rest: str = "",
+) -> Outcome:
     """TorchServe's own routes. It gives a handler whatever follows the version, in the header `url_path`."""
-    servable = await service.admit(call, name, version)
-    target = servable.explain_target if verb == "explanations" and not servable.is_workflow else servable.predict_target
-    if rest:
-        target += "".join(f"/{segment(part)}" for part in rest.split("/"))
-    body = await read_body(request, service.max_bytes)
-    answer = await service.torchserve.infer(target, for_torchserve(request.headers.items()), body, servable.patience)
-    return await relay(request, answer, reshape_errors=False)
+    inference = await read_inference(plane, request, record, name, version)
+    inference.explain, inference.url_path = verb == "explanations", rest
+    return await plane.infer(record, name, version, inference)
 
 
-async def invocations(service: Service, request: Request, call: Call, name: str = "") -> Response:
+async def invocations(plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str = "") -> Outcome:
     """No dialect is named: the worker's own choice is SageMaker's for a tensor, and none for a plain row."""
-    name = name or request.query.get("model_name") or request.headers.get(_TARGET_MODEL_HEADER) or ""
-    servable = await service.admit(call, name or await _only_model(service), "")
-    target = servable.predict_target
-    if request.query.keys() - {"model_name"} and not servable.is_workflow:
-        # Only on this route does TorchServe turn query parameters into fields of the row.
-        query = "&".join(f"{segment(key)}={segment(value)}" for key, value in request.query.items())
-        target = f"/models/{segment(servable.name)}/invoke?{query}"
-    body = await read_body(request, service.max_bytes)
-    answer = await service.torchserve.infer(target, for_torchserve(request.headers.items()), body, servable.patience)
-    return await relay(request, answer, reshape_errors=True)
+    query = query_of(request)
+    name = name or dict(query).get("model_name") or request.headers.get(_TARGET_MODEL_HEADER.lower()) or ""
+    name = name or await _only_model(plane)
+    inference = await read_inference(plane, request, record, name, "")
+    inference.explain = None
+    if any(key != "model_name" for key, _ in query):
+        inference.query = query
+    return await plane.infer(record, name, "", inference)
 
 
-async def _infer(
-    service: Service, request: Request, call: Call, name: str, version: str, dialect: str, explain: bool
-) -> Response:
-    servable = await service.admit(call, name, version)
-    body = await read_body(request, service.max_bytes)
-    # TorchServe would take the body apart as a form. With no type, the worker reads it as JSON or as v2's binary.
-    is_mislabelled = request.headers.get("Content-Type", "").lower().startswith(_CURLS_DEFAULT_TYPE)
-    headers = for_torchserve(request.headers.items(), "content-type" if is_mislabelled else "")
-    return await relay(request, await service.infer(servable, dialect, headers, body, explain), reshape_errors=True)
-
-
-async def _only_model(service: Service) -> str:
-    if len(service.catalogue.names()) != 1:
-        await service.catalogue.refresh()
-    names = service.catalogue.names()
+async def _only_model(plane: DataPlane) -> str:
+    if len(plane.catalogue.names()) != 1:
+        await plane.engine.refresh()
+    names = plane.catalogue.names()
     if not names:
         raise Refusal(503, "there are no models")
     if len(names) > 1:

@@ -1,51 +1,64 @@
-"""HTTP responses: documents, refusals, and TorchServe's answers."""
+"""What HTTP callers are sent: documents, errors in their route's form, and streams."""
 
 from __future__ import annotations
 
+import json
 from http import HTTPStatus
 from typing import Any
 
-from aiohttp import web
-
 from envelopes._core.json_writer import write_json
-from envelopes._core.messages import JSON, TRACE_HEADERS, error_reply
-from envelopes._gateway.connections import Answer
-from envelopes._gateway.errors import Refusal, error_text
-from envelopes._gateway.headers import for_caller
-from envelopes._gateway.rest.transfers import one_chunk, send_in_pieces
+from envelopes._core.messages import JSON, JSON_HEADERS, Reply, error_reply
+from envelopes._core.torchserve_errors import torchserve_error
+from envelopes._engines.engine import Stream
+from envelopes._engines.errors import Refusal, error_text
+from envelopes._gateway.http.request import HttpRequest
 
-_MOST_BYTES_AT_ONCE = 1 << 20
-
-
-def document(value: Any, status: int = 200) -> web.Response:
-    return web.Response(body=write_json(value), status=status, content_type=JSON)
+_EVENT_STREAM = "text/event-stream"
 
 
-def refusal(request: web.BaseRequest, error: Refusal, is_torchserves_route: bool) -> web.Response:
-    fields: dict[str, Any] = {"error": str(error)}
-    if is_torchserves_route:
-        fields.update(code=error.status, type=error.kind or HTTPStatus(error.status).phrase, message=str(error))
-    response = document(fields, error.status)
-    response.headers.update(_trace_headers(request))
-    return response
+def document(value: Any, status: int = 200) -> Reply:
+    return Reply(write_json(value), JSON_HEADERS, status)
 
 
-async def relay(request: web.BaseRequest, answer: Answer, reshape_errors: bool) -> web.StreamResponse:
-    headers, body = answer.headers, answer.body
-    if answer.status >= 400 and answer.chunks is None:
-        headers = {**_trace_headers(request), **headers}
-        if reshape_errors and not body.startswith(b'{"error":'):
-            body = error_reply(answer.status, error_text(answer.status, body)).body
-            headers["content-type"] = JSON
-    sent_back = for_caller(headers.items(), request.headers.get("x-request-id"))
-    if answer.chunks is None and len(body) <= _MOST_BYTES_AT_ONCE:
-        return web.Response(body=body, status=answer.status, headers=sent_back)
-    response = web.StreamResponse(status=answer.status, headers=sent_back)
-    if answer.chunks is None:
-        response.content_length = len(body)
-    await send_in_pieces(request, response, answer.chunks or one_chunk(body))
-    return response
+def plain_error(refusal: Refusal) -> Reply:
+    return error_reply(refusal.status, str(refusal))
 
 
-def _trace_headers(request: web.BaseRequest) -> dict[str, str]:
-    return {name: request.headers[name] for name in TRACE_HEADERS if name in request.headers}
+def torchserves_error(refusal: Refusal) -> Reply:
+    status, text = refusal.status, str(refusal)
+    if refusal.torchserve_message:
+        return torchserve_error(status, refusal.torchserve_message, refusal.kind)
+    fields = {"error": text, "code": status, "type": refusal.kind or HTTPStatus(status).phrase, "message": text}
+    return Reply(json.dumps(fields).encode(), JSON_HEADERS, status)
+
+
+def as_plain_error(reply: Reply) -> Reply:
+    """A handler with no envelope fails in TorchServe's form, or in one of its own."""
+    if reply.body.startswith(b'{"error":'):
+        return reply
+    body = error_reply(reply.status, error_text(reply.status, reply.body)).body
+    return Reply(body, {**reply.headers, "content-type": JSON}, reply.status)
+
+
+async def send_stream(request: HttpRequest, stream: Stream, request_id: str) -> int:
+    """Returns the status that it ended with. The first went with the headers, so a later error must show otherwise.
+
+    Among server-sent events, it is one more event. After raw chunks, it is one more chunk, and the stream then breaks
+    off, which every HTTP client reports.
+    """
+    try:
+        request.begin_stream(stream.status, stream.headers, request_id)
+        while (chunk := await stream.read()) is not None:
+            await request.write_chunk(chunk)
+        last, is_framed = stream.last, stream.last.headers.get("content-type") != JSON or stream.last.status < 400
+    except Refusal as refusal:
+        last, is_framed = plain_error(refusal), False
+    finally:
+        stream.close()
+    is_events = stream.headers.get("content-type", "").startswith(_EVENT_STREAM)
+    if is_events and not is_framed:
+        event = json.dumps({"error": error_text(last.status, last.body), "status": last.status})
+        last = last._replace(body=f"event: error\ndata: {event}\n\n".encode())
+    await request.write_chunk(last.body)
+    request.end_stream(is_whole=is_events or last.status < 400 or stream.status >= 400)
+    return max(stream.status, last.status)

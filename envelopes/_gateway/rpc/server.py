@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import grpc
 
+from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.rpc import tfserving_methods, v2_methods
-from envelopes._gateway.service import Service
 
 _UNTIL_CLOSED_SECONDS = 86_400
 _OPTIONS = {
@@ -26,8 +26,8 @@ class GrpcServer:
         self._server = grpc.aio.server(options=[*_OPTIONS.items(), ("grpc.max_receive_message_length", max_bytes)])
         self.port: int = self._server.add_insecure_port(address)
 
-    async def start(self, service: Service) -> None:
-        self._server.add_generic_rpc_handlers([*v2_methods.handlers(service), *tfserving_methods.handlers(service)])
+    async def start(self, plane: DataPlane) -> None:
+        self._server.add_generic_rpc_handlers([*v2_methods.handlers(plane), *tfserving_methods.handlers(plane)])
         await self._server.start()
 
     async def drain(self) -> None:

@@ -12,7 +12,7 @@ from envelopes._core.datatypes import DTYPES, MAX_RANK, Array, Misfit
 from envelopes._core.errors import RequestError, quote
 from envelopes._core.raw import read_raw
 from envelopes._core.tensor import Shape, Tensor, trusted_tensor
-from envelopes._gateway.errors import too_large
+from envelopes._engines.errors import too_large
 from envelopes._gateway.rpc.tfserving_protos import DATA_TYPES
 from envelopes._gateway.rpc.typed_values import read_values, write_values
 from envelopes._schema.renderings import TENSORFLOW_TYPES

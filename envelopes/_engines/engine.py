@@ -1,0 +1,117 @@
+"""All that the gateway knows of whatever runs the models."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Union
+
+from envelopes._core.messages import Body, Reply
+from envelopes._engines.catalogue import Catalogue
+from envelopes._engines.plan import ModelPlan
+from envelopes._engines.servable import Servable
+from envelopes._schema.schema import Schema
+
+Parts = Sequence[Body]  # a body in the pieces in which it came, since joining them would copy it
+
+
+class Inference:
+    """One request for a model. The engine may change it, and notes on it where the time went, if it can tell."""
+
+    dialect = ""  # the route's; if it has none, the worker chooses
+    names_version = False
+    explain: bool | None = False  # None on SageMaker's routes, where TorchServe does not say
+    url_path: str | None = None  # on TorchServe's own routes, whatever follows the version
+    query: Sequence[tuple[str, str]] = ()  # on SageMaker's routes, further fields of the row
+
+    queue_seconds: float | None = None
+    handler_seconds: float | None = None
+    batch_size: int | None = None  # how many requests shared its call of the handler
+
+    def __init__(self, id: str, headers: dict[str, str], content_type: str, body: Parts, size: int) -> None:
+        self.id = id  # unique, whatever the caller calls it
+        self.headers = headers  # spelt as they were sent
+        self.content_type = content_type
+        self.body = body
+        self.size = size
+
+
+class Stream(ABC):
+    """An answer that comes in chunks. Whoever is given one must close it."""
+
+    last = Reply(b"", {})  # once `read` has given None: what the handler returned in the end, or its error
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status = status
+        self.headers = headers
+
+    @abstractmethod
+    async def read(self) -> bytes | None:
+        """The next chunk, or None at the end. Raises `Refusal` if the stream breaks off."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stops the handler, if it is still at work and the engine can."""
+
+
+Outcome = Union[Reply, Stream]
+
+
+class Engine(ABC):
+    """What a model answers is a `Reply` or a `Stream`, whatever its status. A failure to get one is a `Refusal`."""
+
+    def __init__(self) -> None:
+        self.catalogue = Catalogue()
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Sets the first models loading. The catalogue shows how they fare."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Ends at once, and leaves no process or file. Requests in flight are refused."""
+
+    @abstractmethod
+    def infer(self, servable: Servable, inference: Inference) -> Awaitable[Outcome]:
+        """Cancelling the wait says that the caller has gone."""
+
+    @abstractmethod
+    async def describe(self, servable: Servable) -> Reply:
+        """What the handler answers to TorchServe's describe call."""
+
+    @abstractmethod
+    async def schema(self, servable: Servable) -> Schema: ...
+
+    @abstractmethod
+    async def load(self, plan: ModelPlan) -> Servable:
+        """Lists the model once its workers are ready, in place of any with its name and version, which drains.
+
+        If it fails to load, nothing has changed.
+        """
+
+    @abstractmethod
+    async def unload(self, servable: Servable) -> None:
+        """Returns when the requests that it had taken are answered, and its workers are gone."""
+
+    @abstractmethod
+    async def scale(self, servable: Servable, min_workers: int, max_workers: int) -> None:
+        """Returns when the new workers are ready, or the spare ones have drained."""
+
+    async def set_default(self, servable: Servable) -> None:
+        self.catalogue.set_default(servable)
+
+    async def refresh(self) -> None:  # noqa: B027
+        """Called before a request is refused, for an engine whose catalogue may lag."""
+
+    def queue_depth(self, servable: Servable) -> int | None:
+        return None
+
+    @abstractmethod
+    async def own_metrics(self) -> bytes:
+        """TorchServe's and the handlers' Prometheus metrics, where they are on."""
+
+    async def lost(self) -> str:
+        """Returns, with the cause, only if the engine can serve no more."""
+        never: asyncio.Future[str] = asyncio.Future()
+        return await never

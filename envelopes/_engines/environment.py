@@ -1,0 +1,34 @@
+"""The environment variables of a worker, and the lines of its output that are no news."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from envelopes._core.errors import ConfigError
+from envelopes._core.settings import Settings
+from envelopes._engines.errors import LaunchError
+
+# What importing TorchServe's BaseHandler prints.
+IMPORT_CHATTER = re.compile(
+    r"OpenVINO is not enabled$|proceeding without onnxruntime$|ONNX enabled$|Torch TensorRT not enabled$|\s*$"
+)
+
+
+def envelope_settings() -> Settings:
+    try:
+        return Settings.read(None, os.environ)
+    except ConfigError as error:  # it would otherwise fail each model in turn
+        raise LaunchError(str(error)) from None
+
+
+def worker_environment(max_bytes: int) -> dict[str, str]:
+    return {
+        # The most that glibc would choose itself. Below them, it maps and clears fresh pages for every large body.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+        **os.environ,
+        "ENVELOPES_MAX_REQUEST_BYTES": str(max_bytes),
+        "ENVELOPES_MAX_RESPONSE_BYTES": str(min(envelope_settings().max_response_bytes or max_bytes, max_bytes)),
+        "PYTHONUNBUFFERED": "1",
+    }

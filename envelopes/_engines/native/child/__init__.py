@@ -1,0 +1,1 @@
+"""What runs in the native engine's own processes: the fork server and the workers."""

@@ -1,0 +1,97 @@
+"""TorchServe's log, cut down to what handlers print and what goes wrong."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import re
+from typing import Callable
+
+from envelopes._engines.console import say
+from envelopes._engines.tracebacks import real_error
+
+_LOG4J = """<Configuration status="fatal">
+  <Appenders>
+    <Console name="console">
+      <PatternLayout charset="UTF-8" alwaysWriteExceptions="false"
+                     pattern="&#x7f;%c{{1}}&#x7f;%t&#x7f;%m%notEmpty{{: {exception}}}%n"/>
+    </Console>
+  </Appenders>
+  <Loggers>
+    <Logger name="MODEL_LOG" level="info">{each_batch}</Logger>
+    <Logger name="org.pytorch.serve.wlm.WorkerLifeCycle" level="info">
+      <StringMatchFilter text="[METRICS]" onMatch="DENY" onMismatch="NEUTRAL"/>
+    </Logger>
+    <Root level="{level}"><AppenderRef ref="console"/></Root>
+  </Loggers>
+</Configuration>
+"""
+# Dropped in the frontend, since a worker prints these for every batch.
+_EACH_BATCH = """<Filters>
+  <StringMatchFilter text="Backend received inference at" onMatch="DENY" onMismatch="NEUTRAL"/>
+  <StringMatchFilter text="self._entry_point=" onMatch="DENY" onMismatch="NEUTRAL"/>
+</Filters>"""
+
+_WORKER_THREAD = re.compile(r"W-\d+-(?P<model>.+)-std(?:out|err)")
+_WORKER_FAILS = re.compile(
+    r"Backend worker process died\.$|(Failed to load model \S+|Load model \S+ \w+ OOM), exception "
+)
+_WORKER_CHATTER = re.compile(
+    r"s_name_part0=|Listening on (port|addr:port): |Successfully loaded .*\.yaml|\[PID\]\d+$|Frontend disconnected"
+    r"|Python runtime: |Connection accepted: |model_name: .*, batchSize: |OpenVINO is not enabled$"
+    r"|proceeding without onnxruntime$|Torch TensorRT not enabled$|handle_connection_async$"
+    r"|Torch worker started\.$|\s*$"
+)
+# No news, the frontend's side of a fault that is reported in better words, or a Java stack frame.
+_FRONTEND_CHATTER = re.compile(
+    r"Model server started\.$|WARNING: sun\.reflect|Your torchserve instance can access any URL|Auto recovery failed"
+    r"|Load model failed: |Number or consecutive unsuccessful|nvidia-smi not available|Invalid model config in mar"
+    r"|.*InvalidKeyException|.*NativeIoException|.*ClosedChannelException|\s*$"
+    r"|\tat |\t\.\.\. \d+ more$"
+)
+_MOST_LINES_KEPT = 2000
+
+
+def log_configuration(verbose: bool) -> str:
+    if verbose:
+        return _LOG4J.format(level="info", each_batch="", exception="%ex")
+    return _LOG4J.format(level="warn", each_batch=_EACH_BATCH, exception="%ex{1}")
+
+
+class LogReader:
+    """`on_worker_end` gets TorchServe's name for a model version, `name_version`, and its error if it left one."""
+
+    def __init__(self, on_worker_end: Callable[[str, str], None], verbose: bool) -> None:
+        self._on_worker_end = on_worker_end
+        self._verbose = verbose
+        self._last_words: dict[str, list[str]] = {}
+
+    async def read(self, stream: asyncio.StreamReader) -> None:
+        decoder, unfinished = codecs.getincrementaldecoder("utf-8")("replace"), ""
+        while block := await stream.read(1 << 16):
+            *lines, unfinished = (unfinished + decoder.decode(block)).split("\n")
+            for line in lines:
+                self.take(line)
+
+    def take(self, line: str) -> None:
+        fields = line.split("\x7f", 3)
+        logger, thread, message = fields[1:] if len(fields) == 4 else ("", "", line)
+        worker = _WORKER_THREAD.fullmatch(thread)
+        if self._verbose:
+            say(f"[{worker['model'] if worker else 'TorchServe'}] {message}")
+        if worker and logger == "MODEL_LOG":
+            self._take_workers(thread, worker["model"], message)
+        elif worker and message.startswith("Stopped Scanner"):
+            if thread.endswith("stdout"):
+                self._on_worker_end(worker["model"], real_error(self._last_words.pop(thread, [])))
+        elif not self._verbose and not _FRONTEND_CHATTER.match(message):
+            say(f"[TorchServe] {message}")
+
+    def _take_workers(self, thread: str, model: str, message: str) -> None:
+        last_words = self._last_words.get(thread)
+        if last_words is not None and len(last_words) < _MOST_LINES_KEPT:
+            last_words.append(message)
+        elif last_words is None and _WORKER_FAILS.match(message) and thread.endswith("stdout"):
+            self._last_words[thread] = []
+        elif not self._verbose and not _WORKER_CHATTER.match(message):
+            say(f"[{model}] {message}")

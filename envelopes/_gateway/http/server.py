@@ -1,0 +1,60 @@
+"""One listening socket: its connections, their time limits, and draining."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Awaitable
+from typing import Callable
+
+from envelopes._gateway.budget import Budget
+from envelopes._gateway.http.connection import HttpConnection
+from envelopes._gateway.http.request import HttpRequest
+
+_UNREAD_SECONDS = 30
+_BACKLOG = 2048
+_SWEEP_SECONDS = 1
+_LAST_ANSWERS_SECONDS = 0.5
+
+
+class HttpServer:
+    """`handle` must respond to each request. It is cancelled if the caller leaves."""
+
+    def __init__(self, handle: Callable[[HttpRequest], Awaitable[None]], max_bytes: int, budget: Budget) -> None:
+        self.handle = handle
+        self.max_bytes = max_bytes
+        self.budget = budget
+        self.loop = asyncio.get_running_loop()
+        self.connections: set[HttpConnection] = set()
+        self.is_draining = False
+        self._listener: asyncio.AbstractServer | None = None
+        self._sweeping = self.loop.call_later(_SWEEP_SECONDS, self._drop_the_overdue)
+
+    async def start(self, listening: socket.socket) -> None:
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it, and end when their replies go unread
+            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
+        self._listener = await self.loop.create_server(lambda: HttpConnection(self), sock=listening, backlog=_BACKLOG)
+
+    async def drain(self) -> None:
+        """Takes no more connections, and returns when no request is in flight."""
+        self.is_draining = True
+        if self._listener is not None:
+            self._listener.close()
+        await asyncio.sleep(0.05)  # for requests that have arrived, but not been read
+        while any(connection.is_busy for connection in self.connections):
+            await asyncio.sleep(0.02)
+
+    async def close(self) -> None:
+        self._sweeping.cancel()
+        draining = asyncio.ensure_future(self.drain())
+        await asyncio.wait([draining], timeout=_LAST_ANSWERS_SECONDS)
+        draining.cancel()
+        for connection in list(self.connections):
+            connection.transport.abort()
+
+    def _drop_the_overdue(self) -> None:
+        """One sweep costs less than a timer for each request."""
+        now = self.loop.time()
+        for connection in [one for one in self.connections if one.deadline < now]:
+            connection.transport.abort()
+        self._sweeping = self.loop.call_later(_SWEEP_SECONDS, self._drop_the_overdue)

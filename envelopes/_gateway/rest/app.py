@@ -1,0 +1,65 @@
+"""One HTTP request's life: its route, its endpoint, its response and its record."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+from envelopes._core.errors import EnvelopeError
+from envelopes._core.messages import TRACE_HEADERS, Reply
+from envelopes._engines.engine import Outcome
+from envelopes._engines.errors import Refusal
+from envelopes._gateway.budget import SMALL_BYTES
+from envelopes._gateway.data_plane import DataPlane
+from envelopes._gateway.http.request import HttpRequest
+from envelopes._gateway.record import RequestRecord
+from envelopes._gateway.rest.responses import as_plain_error, plain_error, send_stream
+from envelopes._gateway.rest.routing import Route, Router
+
+logger = logging.getLogger("envelopes")
+
+
+class RestApp:
+    def __init__(self, plane: DataPlane, routes: Sequence[Route]) -> None:
+        self._plane = plane
+        self._resolve = Router(routes).resolve
+
+    async def handle(self, request: HttpRequest) -> None:
+        record, route = RequestRecord(request.headers), None
+        outcome: Outcome
+        try:
+            try:
+                if request.fault is not None:
+                    raise request.fault
+                route, record.method, arguments = self._resolve(request.method, request.target)
+                outcome = await route.endpoint(self._plane, request, record, **arguments)
+                if outcome.status >= 400 and isinstance(outcome, Reply):
+                    outcome = _traced(request, as_plain_error(outcome) if route.rewords_errors else outcome)
+            except ConnectionError:
+                raise  # the caller has gone
+            except Exception as error:
+                outcome = _traced(request, _error_reply(error, route))
+            if not isinstance(outcome, Reply):
+                record.status = await send_stream(request, outcome, record.request_id)
+                return
+            if len(outcome.body) <= SMALL_BYTES:
+                request.respond(outcome, record.request_id)
+            else:
+                await request.respond_in_pieces(outcome, record.request_id)
+            record.status = outcome.status
+        finally:
+            self._plane.observe(record)
+
+
+def _error_reply(error: Exception, route: Route | None) -> Reply:
+    if not isinstance(error, EnvelopeError):
+        logger.error("The gateway failed on a request", exc_info=error)
+        error = Refusal(500, "the gateway failed; its log has the details")
+    refusal = error if isinstance(error, Refusal) else Refusal(error.status, str(error))
+    reply = (route.error_form if route else plain_error)(refusal)
+    return reply._replace(headers={**reply.headers, **refusal.headers})
+
+
+def _traced(request: HttpRequest, reply: Reply) -> Reply:
+    traces = {name: request.headers[name] for name in TRACE_HEADERS if name in request.headers}
+    return reply._replace(headers={**traces, **reply.headers})

@@ -1,1 +1,0 @@
-"""Starts and supervises TorchServe and the gateway, for `envelopes serve`."""

@@ -1,0 +1,1 @@
+"""`envelopes serve`: reads the store and the settings, and runs an engine behind the gateway."""

@@ -1,0 +1,22 @@
+"""What the command line asks of a server."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Options(NamedTuple):
+    """There is either a `model_store`, or the two addresses to `attach` to."""
+
+    model_store: Path | None = None
+    attach: tuple[str, str] | None = None
+    key_file: Path | None = None
+    ts_config: Path | None = None
+    engine: str = "auto"
+    host: str = "127.0.0.1"
+    http_port: int = 8080
+    grpc_port: int = 8081
+    max_bytes: int | None = None
+    max_pending_bytes: int | None = None
+    verbose: bool = False
