@@ -7,33 +7,22 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
-import psutil
 import pytest
 import requests
-from support.gateway import gateway
-from support.rig import SCRIPTS, archive, wait_for
+from support.gateway import gateway, survivors
+from support.rig import HANDLERS, SCRIPTS, archive, wait_for
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 pytestmark = pytest.mark.server
 
+EITHER_ENGINE = pytest.mark.parametrize("engine", ["native", "torchserve"])
 BROKEN = {
     "imports": "import no_such_package\n",
     "raises": "def handle(rows, context):\n    raise RuntimeError('the weights are missing')\n",
     "exits": "import os\nos._exit(3)\n",
 }
-
-
-def survivors(family):
-    def is_running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(is_running, family))
 
 
 def pack_broken(store, scratch, name):
@@ -57,6 +46,7 @@ def infer(running, body):
         ("--model-store damaged", {}, "m.mar is not a model archive"),
         ("--model-store twice", {}, "are both 'rows'"),
         ("--model-store . --max-bytes lots", {}, "64MiB"),
+        ("--model-store . --max-pending-bytes 1MiB", {}, "must hold one body"),
         ("--model-store . --http-port {taken}", {}, "another --http-port"),
         ("--model-store . --grpc-port {taken}", {}, "another --grpc-port"),
         ("--model-store .", {"ENVELOPES_STOCK": "perhaps"}, "ENVELOPES_STOCK must be true or false"),
@@ -80,14 +70,15 @@ def test_a_mistake_is_one_line(tmp_path, rows_store, arguments, variables, words
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, envelopes._cli.serve; print({'numpy', 'torch', 'aiohttp', 'grpc'} & set(sys.modules))"
+    script = "import sys, envelopes._cli.serve; print({'numpy', 'torch', 'uvloop', 'grpc'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
-def test_when_no_model_loads_it_prints_the_real_errors_and_exits(tmp_path):
+@EITHER_ENGINE
+def test_when_no_model_loads_it_prints_the_real_errors_and_exits(tmp_path, engine):
     for name in BROKEN:
         pack_broken(tmp_path / "store", tmp_path, name)
-    with gateway(tmp_path / "store", wait=None) as running:
+    with gateway(tmp_path / "store", "--engine", engine, wait=None) as running:
         assert running.process.wait(180) == 1
         output = running.output()
     assert "No module named 'no_such_package'" in output
@@ -95,14 +86,15 @@ def test_when_no_model_loads_it_prints_the_real_errors_and_exits(tmp_path):
     assert "RuntimeError: the weights are missing" in output
     assert "ended without an error" in output
     assert not any(
-        noise in output for noise in ("ts.torch_handler", "model_loader", "org.pytorch", "Unknown exception")
+        noise in output
+        for noise in ("ts.torch_handler", "model_loader", "org.pytorch", "Unknown exception", "_engines")
     )
 
 
-def test_loading_and_failed_models_each_say_so_while_others_serve(tmp_path, hold, own_handlers):
+def test_loading_and_failed_models_each_say_so_while_others_serve(tmp_path, hold):
     store = tmp_path / "store"
-    archive(store, "slow", own_handlers / "rows:loads_on_release")
-    archive(store, "wrong", own_handlers / "rows:obeys", {"envelope": {"splt": True}})
+    archive(store, "slow", HANDLERS / "rows:loads_on_release")
+    archive(store, "wrong", HANDLERS / "rows:obeys", {"envelope": {"splt": True}})
     with gateway(store, wait="/v2/health/live", environment={"HOLD_FOLDER": str(hold.folder)}) as running:
         hold.wait()
         assert get(running, "/v1/models/slow").json()["model_version_status"][0]["state"] == "LOADING"
@@ -122,13 +114,14 @@ def test_loading_and_failed_models_each_say_so_while_others_serve(tmp_path, hold
             assert (get(running, path).status_code, "failed to load" in get(running, path).text) == (503, True)
 
 
-def test_an_empty_store_is_live_but_not_ready_and_ctrl_c_ends_it(tmp_path):
+@EITHER_ENGINE
+def test_an_empty_store_is_live_but_not_ready_and_ctrl_c_ends_it(tmp_path, engine):
     deep = tmp_path / ("long" * 30)  # too long to hold a socket
     deep.mkdir()
-    with gateway(tmp_path, wait="/v2/health/live", environment={"TMPDIR": str(deep)}) as running:
+    with gateway(tmp_path, "--engine", engine, wait="/v2/health/live", environment={"TMPDIR": str(deep)}) as running:
         wait_for(lambda: "not ready" in running.output().partition("Serving on")[2], 120, running.output)
         assert get(running, "/v2/health/ready").json() == {"ready": False, "error": "there are no models"}
-        family, home = running.family(), Path(running.frontend().cwd())
+        family, home = running.family(), running.home()
         running.process.send_signal(signal.SIGINT)
         assert running.process.wait(30) == 0
         assert (survivors(family), home.exists(), "Traceback" in running.output()) == ([], False, False)
@@ -165,31 +158,16 @@ def test_a_second_signal_cuts_the_draining_short(rows_store, hold):
         assert "Traceback" not in running.output()
 
 
-def test_two_run_at_once_and_neither_leaves_anything_when_it_or_torchserve_is_killed(rows_store, hold):
-    with gateway(rows_store, wait=None) as first, gateway(rows_store) as second, ThreadPoolExecutor() as pool:
-        first.wait_for("/ping")
-        family, homes = first.family() + second.family(), [Path(one.frontend().cwd()) for one in (first, second)]
-        first.process.kill()
-        in_flight = pool.submit(infer, second, hold.request())
-        hold.wait()
-        second.frontend().kill()
-        assert in_flight.result().status_code == infer(second, hold.request()).status_code == 503
-        wait_for(lambda: get(second, "/v2/health/ready").status_code == 503, 3)
-        assert second.process.wait(30) == 1
-        assert "TorchServe was killed by signal 9" in second.output()
-        wait_for(lambda: not survivors(family) and not any(home.exists() for home in homes), 30)
-
-
-def test_a_small_size_limit_costs_no_worker(tmp_path, own_handlers):
+def test_a_small_size_limit_costs_no_worker(tmp_path):
     """The schema is larger than the limit, and so is the limit that the variable names."""
     inputs = [{"name": f"input-{number}", "datatype": "FP32", "shape": [-1]} for number in range(50)]
-    archive(tmp_path, "wide", own_handlers / "rows:obeys", {"envelope": {"inputs": inputs}})
-    archive(tmp_path, "rows", own_handlers / "rows:obeys")
+    archive(tmp_path, "wide", HANDLERS / "rows:obeys", {"envelope": {"inputs": inputs}})
+    archive(tmp_path, "rows", HANDLERS / "rows:obeys")
     with gateway(tmp_path, "--max-bytes", "1.5kB", environment={"ENVELOPES_MAX_RESPONSE_BYTES": "9000"}) as running:
         assert get(running, "/v2/models/wide").json()["inputs"] == inputs
         refused = infer(running, {"inputs": [{"name": "large", "shape": [1], "datatype": "INT32", "data": [2000]}]})
         assert (refused.status_code, "1,500" in refused.json()["error"]) == (413, True)
-        assert "A worker has" not in running.output()
+        assert "A worker" not in running.output()
 
 
 def test_a_model_that_is_given_no_worker_is_not_waited_for(tmp_path, rows_store):

@@ -8,7 +8,7 @@ import requests
 import yaml
 from support.gateway import gateway
 from support.manual import ROOT
-from support.rig import SCRIPTS, archive, free_ports
+from support.rig import HANDLERS, SCRIPTS, archive, free_ports
 
 import envelopes
 
@@ -35,11 +35,9 @@ def test_the_image_the_runtime_and_the_service_agree():
 
 
 @pytest.mark.server
-def test_the_entry_command_serves_a_folder_made_for_kserve(tmp_path, own_handlers):
+def test_the_entry_command_serves_a_folder_made_for_kserve(tmp_path):
     for version in ("1.0", "2.0"):
-        archive(
-            tmp_path / "model-store", "packed", own_handlers / "rows:obeys", None, version, file_name=f"{version}.mar"
-        )
+        archive(tmp_path / "model-store", "packed", HANDLERS / "rows:obeys", None, version, file_name=f"{version}.mar")
     (tmp_path / "model-store/unlisted.mar").write_bytes(b"junk")
     settings = {"minWorkers": 1, "maxWorkers": 1, "batchSize": 3, "maxBatchDelay": 1, "responseTimeout": 60}
     versions = {one: {"defaultVersion": one == "1.0", "marName": f"{one}.mar", **settings} for one in ("1.0", "2.0")}

@@ -43,11 +43,14 @@ def _service_resumes(served):
     assert "The gateway failed" not in served.output()
 
 
-def test_a_dead_worker_is_a_500_and_readiness_fails_until_the_next_is_up(served):
+def test_a_dead_worker_is_a_500_and_the_next_request_waits_for_another(served):
     response = infer(served, command("die"))
     assert (response.status_code, "worker died" in response.json()["error"]) == (500, True)
-    wait_for(lambda: requests.get(f"{served.url}/v2/health/ready", timeout=30).status_code == 503)
-    assert infer(served, command("x"), "tokens").ok
+    assert infer(served, command("x")).ok
+    assert (
+        'envelopes_worker_restarts_total{model="rows",version="1.0"} 0'
+        not in requests.get(f"{served.url}/metrics").text
+    )
 
 
 def test_a_killed_worker(served, hold):
@@ -55,16 +58,14 @@ def test_a_killed_worker(served, hold):
         held = pool.submit(infer, served, hold.request())
         hold.wait()
         psutil.Process(int((hold.folder / "pid").read_text())).kill()
-    assert held.result().status_code in (500, 507)  # 507 if TorchServe has the exit status by then
+    assert held.result().status_code == 500
     assert "worker died" in held.result().json()["error"]
 
 
 def test_a_handler_past_its_timeout(served, hold):
     response = infer(served, hold.request())
     assert (response.status_code, "responseTimeout" in response.json()["error"]) == (500, True)
-    wait_for(lambda: "did not respond in given time" in served.output())
-    wait_for(lambda: "A worker has ended" in served.output().partition("did not respond")[2])
-    assert (served.output().count("did not respond"), "WorkerThread.java" in served.output()) == (1, False)
+    wait_for(lambda: "[rows_1.0] A worker ran past its responseTimeout of 5 s" in served.output())
 
 
 def test_a_full_queue_stays_503(served, hold):
@@ -160,5 +161,5 @@ def test_slow_callers_are_dropped_and_delay_nobody(served):
         assert infer(served, command("x")).ok
         assert silent.recv(1) == mumbling.recv(1) == b""
         assert stalled.recv(1000).startswith(b"HTTP/1.1 408")
-        gateway = served.frontend().parent()
+        gateway = psutil.Process(served.process.pid)
         wait_for(lambda: deaf.getsockname() not in [one.raddr for one in gateway.net_connections()], 30)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from envelopes import RequestError
-from envelopes._gateway.errors import Refusal
+from envelopes._engines.errors import Refusal
 from envelopes._gateway.rpc.tfserving_messages import read_inputs, write_output
 from envelopes._gateway.rpc.tfserving_protos import messages
 
@@ -99,8 +99,6 @@ def test_metadata_and_status(channel):
     assert (features.dtype, [one.size for one in features.tensor_shape.dim]) == (1, [-1, 3])
     statuses = call(channel, "GetModelStatus", model_spec={"name": "sampled"}).model_version_status
     assert [(one.version, one.state) for one in statuses] == [(10, 30), (9, 30)]
-    workflow = call(channel, "GetModelMetadata", model_spec={"name": "flow"}, metadata_field=["signature_def"])
-    assert workflow.model_spec.version.value == 1
 
 
 @pytest.mark.server
@@ -108,7 +106,7 @@ def test_metadata_and_status(channel):
     ("method", "spec", "fields", "code", "words"),
     [
         ("GetModelMetadata", {"name": "absent"}, {}, Code.NOT_FOUND, "'absent' is not found"),
-        ("GetModelMetadata", {"name": "flow", "version": {"value": 2}}, {}, Code.NOT_FOUND, "no version '2'"),
+        ("GetModelMetadata", {"name": "rows", "version": {"value": 2}}, {}, Code.NOT_FOUND, "no version '2'"),
         ("GetModelMetadata", {"name": "sampled"}, {}, Code.INVALID_ARGUMENT, "must name a metadata_field"),
         ("GetModelMetadata", {"name": "sampled"}, {"metadata_field": ["x"]}, Code.INVALID_ARGUMENT, "field 'x'"),
         ("Predict", {}, {}, Code.INVALID_ARGUMENT, "must have a name"),

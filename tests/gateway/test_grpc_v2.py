@@ -1,6 +1,5 @@
 """Driven by tritonclient's own stubs, which also shows that they load beside ours."""
 
-import asyncio
 import json
 import queue
 
@@ -11,11 +10,10 @@ import tritonclient.grpc as triton
 from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import triton_to_np_dtype
 
-from envelopes._gateway.catalogue import Servable
-from envelopes._gateway.connections import Answer
-from envelopes._gateway.rpc.inference import each_response, only_response
+from envelopes import Reply
+from envelopes._engines.servable import Servable
+from envelopes._gateway.rpc.inference import only_response
 from envelopes._gateway.rpc.v2_protos import messages
-from envelopes._gateway.torchserve import Registration
 
 pytestmark = pytest.mark.server
 
@@ -157,15 +155,10 @@ def test_bytes_that_are_no_message(channel):
     assert caught.value.code() == Code.INVALID_ARGUMENT
 
 
-def test_a_workflow_takes_and_gives_one_bytes_element(client):
-    result = client.infer("flow", [tensor("x", np.array([b"hi"], object), "BYTES")], "1")
-    assert result.as_numpy("output-0").tolist() == [b"HI!"]
-
-
 def test_a_workflows_v2_answer_bears_the_workflows_name():
-    workflow = Servable(Registration("flow", "1"), is_workflow=True)
-    answer = Answer(200, {}, b'{"model_name": "flow__last", "model_version": "1.0", "outputs": []}')
-    response = asyncio.run(only_response(workflow, answer))
+    workflow = Servable("flow", "1", is_workflow=True)
+    reply = Reply(b'{"model_name": "flow__last", "model_version": "1.0", "outputs": []}')
+    response = only_response(workflow, reply)
     assert (response.model_name, response.model_version) == ("flow", "1")
 
 
@@ -210,17 +203,6 @@ def test_a_chunk_that_looks_like_the_last_does_not_end_a_stream(stub, chunk):
 def test_a_failure_after_a_chunk_is_the_streams_last_word(stub):
     first, (error, is_last) = streamed(stub, "breaks", b"x")
     assert (first, error.split()[0], is_last) == ((b"first ", False), "RuntimeError", True)
-
-
-def test_a_stream_with_no_envelope_behind_it_still_has_a_last_response():
-    async def chunks():
-        yield b"plain"
-
-    async def read():
-        responses = each_response(Servable(Registration("bare", "1")), Answer(200, {}, b"", chunks()))
-        return [(list(response.outputs), is_last) async for response, is_last in responses]
-
-    assert asyncio.run(read()) == [(["chunk"], False), ([], True)]
 
 
 def test_a_unary_call_to_a_streaming_handler_says_what_to_use(stub, hold):

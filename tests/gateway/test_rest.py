@@ -49,7 +49,7 @@ def counters(served):
         ("/v2/health/live", {"live": True}),
         ("/v2/health/ready", {"ready": True}),
         ("/v2/models/sampled/versions/9/ready", {"name": "sampled", "ready": True}),
-        ("/v1/models", {"models": ["flow", "rows", "sampled", "shout", "tokens", "totals"]}),
+        ("/v1/models", {"models": ["rows", "sampled", "tokens"]}),
     ],
 )
 def test_health_and_the_model_list(served, path, body):
@@ -113,7 +113,6 @@ def test_status_serves_kserve_and_tfserving_clients(served):
         ("POST", "/v2/models/%ff%00/infer", 404, "not found"),
         ("GET", "/v2/models/sampled/versions/all", 404, "no version"),
         ("POST", "/predictions/sampled/10%2Fset-default", 404, "no version"),
-        ("POST", "/predictions/flow__shout", 404, "not found"),
     ],
 )
 def test_refusals(served, method, path, status, words):
@@ -142,7 +141,7 @@ def test_callers_at_once_each_get_their_own_answer(served):
     def call_often(caller):
         with requests.Session() as session:
             for value in range(caller * 100, caller * 100 + 25):
-                sent = -4 if value % 5 == 0 else value  # a refusal closes the connection to TorchServe
+                sent = -4 if value % 5 == 0 else value
                 body = {"inputs": [{"name": "x", "shape": [1, 1], "datatype": "INT32", "data": [sent]}]}
                 response = session.post(
                     f"{served.url}/v2/models/tokens/infer", json=body, headers={"X-Request-Id": str(value)}
@@ -164,11 +163,6 @@ def test_a_plain_request_reaches_a_row_handler_as_it_is(served):
     assert post(served, "/explanations/rows", data=b"x").json()["headers"]["explain"] == "True"
 
 
-@pytest.mark.parametrize(("sent", "seen"), [({}, [""]), ({"Authorization": "mine"}, ["mine"])])
-def test_a_handler_never_sees_torchserves_token(served, sent, seen):
-    assert post(served, "/predictions/rows", data=b"x", headers=sent).json()["authorizations"] == seen
-
-
 def test_torchserves_route_keeps_its_error_shape(served):
     body = post(served, "/predictions/absent").json()
     assert (body["code"], body["type"]) == (404, "ModelNotFoundException")
@@ -181,33 +175,16 @@ def test_invocations(served):
     assert post(served, "/models/rows/invoke", data=b"x").json()["row"] == {"body": "x"}
 
 
-def test_a_sequence_keeps_its_state_and_its_model_has_metadata(served):
-    assert get(served, "/v2/models/totals").json()["inputs"][0]["name"] == "x"
-    body = {"inputs": [{"name": "x", "shape": [1], "datatype": "INT32", "data": [2]}]}
-    first = post(served, "/v2/models/totals/infer", body)
-    headers = {"ts_request_sequence_id": first.headers["ts_request_sequence_id"]}
-    assert post(served, "/v2/models/totals/infer", body, headers=headers).json()["outputs"][0]["data"] == [4]
-
-
 def test_the_log_is_quiet(served):
+    earlier = served.output().count("a secret")
     assert post(served, "/v2/models/sampled/infer", FEATURES).ok
+    post(
+        served,
+        "/v2/models/rows/infer",
+        {"inputs": [{**FEATURES["inputs"][0], "name": "crash"}]},
+    )
+    wait_for(lambda: served.output().count("a secret") > earlier)
     assert "[sampled_" not in served.output()
-
-
-def test_a_workflow_is_a_model_of_version_1(served):
-    assert get(served, "/v2/models/flow").json()["versions"] == ["1"]
-    (status,) = get(served, "/v1/models/flow").json()["model_version_status"]
-    assert (status["version"], status["state"]) == ("1", "AVAILABLE")
-    for path in ("/predictions/flow", "/wfpredict/flow", "/v1/models/flow/versions/1:predict"):
-        assert post(served, path, data=b"hi").text == "HI!"
-
-
-def test_a_workflows_callers_each_get_their_own_answer(served):
-    def call_often(caller):
-        for number in range(10):
-            assert post(served, "/predictions/flow", data=b"%d-%d" % (caller, number)).text == f"{caller}-{number}!"
-
-    together(*(partial(call_often, caller) for caller in range(6)))
 
 
 def test_metrics_count_by_model_version_and_method(served):
@@ -230,11 +207,3 @@ def test_metrics_count_by_model_version_and_method(served):
 def test_the_printed_example_runs(served):
     command = wait_for(lambda: re.search(r"^    (curl .*)$", served.output(), re.MULTILINE))[1]
     assert "outputs" in json.loads(subprocess.run(shlex.split(command), capture_output=True, check=True).stdout)
-
-
-def test_torchserve_is_on_loopback_and_wants_a_token(served):
-    listening = [one.laddr for one in served.frontend().net_connections() if one.status == "LISTEN"]
-    assert {address.ip.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
-    with open(f"{served.frontend().cwd()}/config.properties") as file:
-        management = re.search("management_address=(.*)", file.read())[1].replace("\\", "")
-    assert "Token" in requests.get(f"{management}/models", timeout=30).json()["message"]

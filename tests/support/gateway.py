@@ -26,12 +26,18 @@ class Gateway(NamedTuple):
         """Every process that the command has started."""
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def frontend(self):
-        (java,) = [one for one in psutil.Process(self.process.pid).children() if one.name() == "java"]
-        return java
+    def engine(self):
+        """The process whose children are the workers: the fork server, or TorchServe's frontend."""
+        children = psutil.Process(self.process.pid).children()
+        (parent,) = [one for one in children if one.name() == "java" or "fork_server" in " ".join(one.cmdline())]
+        return parent
 
     def workers(self):
-        return self.frontend().children()
+        return self.engine().children()
+
+    def home(self):
+        """The engine's temporary folder."""
+        return Path(self.engine().cwd())
 
     def wait_for(self, path, seconds=180):
         """Waits until a GET of `path` succeeds."""
@@ -65,3 +71,29 @@ def gateway(store, *flags, wait="/v2/health/ready", environment=None, command=(S
                 process.wait(10)
             except subprocess.TimeoutExpired:
                 stop(process)
+
+
+class Hold:
+    """The test's end of a request that a handler holds until it is released."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def request(self, name="hold"):
+        return {"inputs": [{"name": name, "shape": [1], "datatype": "BYTES", "data": [str(self.folder)]}]}
+
+    def wait(self):
+        wait_for((self.folder / "held").exists)
+
+    def release(self):
+        (self.folder / "release").touch()
+
+
+def survivors(family):
+    def is_running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(is_running, family))

@@ -40,7 +40,8 @@ class RestApp:
             except Exception as error:
                 outcome = _traced(request, _error_reply(error, route))
             if not isinstance(outcome, Reply):
-                record.status = await send_stream(request, outcome, record.request_id)
+                assert route is not None
+                record.status = await send_stream(request, outcome, record.request_id, route.error_form)
                 return
             if len(outcome.body) <= SMALL_BYTES:
                 request.respond(outcome, record.request_id)

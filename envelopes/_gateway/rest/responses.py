@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import json
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Callable
 
 from envelopes._core.json_writer import write_json
 from envelopes._core.messages import JSON, JSON_HEADERS, Reply, error_reply
 from envelopes._core.torchserve_errors import torchserve_error
+from envelopes._dialects.streams import EVENT_STREAM, as_error_event
 from envelopes._engines.engine import Stream
 from envelopes._engines.errors import Refusal, error_text
 from envelopes._gateway.http.request import HttpRequest
-
-_EVENT_STREAM = "text/event-stream"
 
 
 def document(value: Any, status: int = 200) -> Reply:
@@ -40,7 +39,9 @@ def as_plain_error(reply: Reply) -> Reply:
     return Reply(body, {**reply.headers, "content-type": JSON}, reply.status)
 
 
-async def send_stream(request: HttpRequest, stream: Stream, request_id: str) -> int:
+async def send_stream(
+    request: HttpRequest, stream: Stream, request_id: str, error_form: Callable[[Refusal], Reply]
+) -> int:
     """Returns the status that it ended with. The first went with the headers, so a later error must show otherwise.
 
     Among server-sent events, it is one more event. After raw chunks, it is one more chunk, and the stream then breaks
@@ -50,15 +51,14 @@ async def send_stream(request: HttpRequest, stream: Stream, request_id: str) -> 
         request.begin_stream(stream.status, stream.headers, request_id)
         while (chunk := await stream.read()) is not None:
             await request.write_chunk(chunk)
-        last, is_framed = stream.last, stream.last.headers.get("content-type") != JSON or stream.last.status < 400
+        last = stream.last
     except Refusal as refusal:
-        last, is_framed = plain_error(refusal), False
+        last = error_form(refusal)
     finally:
         stream.close()
-    is_events = stream.headers.get("content-type", "").startswith(_EVENT_STREAM)
-    if is_events and not is_framed:
-        event = json.dumps({"error": error_text(last.status, last.body), "status": last.status})
-        last = last._replace(body=f"event: error\ndata: {event}\n\n".encode())
+    is_events = stream.headers.get("content-type", "").startswith(EVENT_STREAM)
+    if is_events and last.status >= 400 and last.headers.get("content-type") == JSON:  # and so not yet an event
+        last = as_error_event(error_form(Refusal(last.status, error_text(last.status, last.body))))
     await request.write_chunk(last.body)
     request.end_stream(is_whole=is_events or last.status < 400 or stream.status >= 400)
     return max(stream.status, last.status)

@@ -63,11 +63,11 @@ class Guarded:
 
 
 @pytest.fixture(scope="module")
-def guarded(own_handlers):
+def guarded():
     with tempfile.TemporaryDirectory(prefix="ts") as folder:
         store = Path(folder, "store")
-        archive(store, "m", own_handlers / "sampled.py", version="1", file_name="sampled.mar")
-        archive(store, "m", own_handlers / "rows:shouts", version="1", file_name="shouts.mar")
+        archive(store, "m", HANDLERS / "sampled.py", version="1", file_name="sampled.mar")
+        archive(store, "m", HANDLERS / "rows:shouts", version="1", file_name="shouts.mar")
         declared = {"envelope": {"inputs": DECLARED}}
         archive(store, "m", HANDLERS / "probe_tensors.py", declared, "1", file_name="declared.mar")
         server = Guarded(Path(folder))

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 import uvloop
 
-from envelopes._gateway.connections import Connections
-from envelopes._gateway.errors import Refusal
+from envelopes._engines.errors import Refusal
+from envelopes._engines.torchserve.connections import Connections
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -41,6 +41,13 @@ def run(script, scenario):
     return uvloop.run(main())
 
 
+async def read_all(chunks):
+    found = []
+    while (chunk := await chunks.read()) is not None:
+        found.append(chunk)
+    return found
+
+
 async def twice(request):
     await request()
     await asyncio.sleep(0.1)
@@ -73,7 +80,7 @@ def test_chunks_keep_their_bounds_however_they_arrive():
     async def read_late(request):
         answer = await request()
         await asyncio.sleep(0.1)  # long enough for reading to be paused
-        return [chunk async for chunk in answer.chunks], (await request()).body
+        return await read_all(answer.chunks), (await request()).body
 
     script = [[CHUNKED + b"4\r\nab", b"cd\r\n", b"1\r\ne\r\n" * 200, b"0\r\n\r\n"], [OK]]
     assert run(script, read_late) == (([b"abcd", *[b"e"] * 200], b"ok"), 1)
@@ -81,7 +88,7 @@ def test_chunks_keep_their_bounds_however_they_arrive():
 
 def test_a_stream_that_breaks_off_is_not_taken_for_whole():
     async def read(request):
-        return [chunk async for chunk in (await request()).chunks]
+        return await read_all((await request()).chunks)
 
     with pytest.raises(Refusal):
         run([[CHUNKED, b"1\r\na\r\n", HANG_UP]], read)

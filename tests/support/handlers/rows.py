@@ -35,6 +35,11 @@ def _obey(row, index, context):
     if name in ("hold", "stream"):
         _hold(Path(value))
         return "released"
+    if calls := context.get_request_header(index, "x-imitate"):
+        with open(calls, "a") as file:
+            file.write("x")
+        context.set_response_status(400, "Bad Request", index)
+        return {"code": 400, "type": "InvalidKeyException", "message": "Token Authorization failed."}
     sent = context.get_all_request_header(index)
     headers = {key.lower(): text for key, text in sent.items() if type(text) is str}
     return {
