@@ -9,9 +9,10 @@ from envelopes._core.errors import ConfigError
 from envelopes._core.settings import Settings
 from envelopes._engines.errors import LaunchError
 
-# What importing TorchServe's BaseHandler prints.
+# What TorchServe's package prints as any model loads.
 IMPORT_CHATTER = re.compile(
-    r"OpenVINO is not enabled$|proceeding without onnxruntime$|ONNX enabled$|Torch TensorRT not enabled$|\s*$"
+    r"OpenVINO is not enabled$|proceeding without onnxruntime$|ONNX enabled$|Torch TensorRT not enabled$"
+    r"|Successfully loaded .*\.yaml\.$|\s*$"
 )
 
 
