@@ -2,26 +2,43 @@
 
 from __future__ import annotations
 
+import asyncio
 import io
 import json
-from collections.abc import Mapping, Sequence
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from os import PathLike, fspath
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Callable, NamedTuple, TypeVar
 
 import numpy as np
 from ts.context import Context
 from ts.metrics.metrics_store import MetricsStore
 
+from envelopes._archive.reading import read_archive
+from envelopes._archive.unpacking import unpack
 from envelopes._codecs import v2
 from envelopes._codecs.npy import NPY_MAGIC
 from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER
+from envelopes._core.errors import ConfigError
 from envelopes._core.messages import JSON_HEADERS, Message, Reply
 from envelopes._core.tensor import NO_PARAMETERS, Parameters, Tensor
+from envelopes._dialects.streams import V2_PIECES, read_pieces
 from envelopes._worker.envelope import Envelope
-from envelopes._worker.hosting import host_of
-from envelopes._worker.wrapping import wrap
+from envelopes._worker.host import Host, HostedRequest
+from envelopes._worker.hosting import host_archive, host_of
+from envelopes._worker.relay import Relay
+from envelopes._worker.visiting import ModelFolder
+from envelopes._worker.wrapping import envelope_class, wrap
 
 __all__ = ["LocalModel", "message"]
+
+_Result = TypeVar("_Result")
 
 
 def message(body: Any, headers: Mapping[str, str] | None = None, id: str = "") -> Message:
@@ -37,6 +54,8 @@ class LocalModel:
 
     `config` is what model-config.yaml would hold. `serialized_file` names a model file in `model_dir`.
     """
+
+    _folder: ModelFolder | None = None  # an archive's
 
     def __init__(
         self,
@@ -58,15 +77,49 @@ class LocalModel:
         context = Context(name, fspath(model_dir), manifest, self._batch_size, None, "0.12.0", model_yaml_config=config)
         context.metrics = MetricsStore(None, name)
         handle = wrap(handler, dialect)
-        handle(None, context)
+        self._run(lambda: handle(None, context))
         self._host = host_of(handle, context)
+
+    @classmethod
+    def load(
+        cls, archive: str | PathLike[str], dialect: str | type[Envelope] = "auto", *, batch_size: int | None = None
+    ) -> LocalModel:
+        """A packed archive, on the CPU. While it loads or answers, its folder is the process's current folder."""
+        described, envelope = read_archive(Path(archive)), envelope_class(dialect)
+        if described.is_workflow:
+            raise ConfigError(f"{archive} is a workflow, which only TorchServe can run; load one of its models")
+        model = cls.__new__(cls)
+        scratch = tempfile.mkdtemp(prefix="envelopes-")
+        weakref.finalize(model, shutil.rmtree, scratch, ignore_errors=True)
+        folder = unpack(described.path, Path(scratch).resolve())
+        model._folder = ModelFolder(folder)
+        model._batch_size = size = batch_size or described.config.get("batchSize") or 1
+
+        def hosted() -> Host:
+            bare = host_archive(folder, described.name, described.handler, gpu_id=None, batch_size=size)
+            return host_of(envelope(bare.entry_point).handle, bare.context)
+
+        model._host = model._run(hosted)
+        return model
 
     def infer(self, inputs: Mapping[str, Any], parameters: Parameters = NO_PARAMETERS) -> dict[str, Any]:
         """Sends arrays, torch tensors or strings over v2, and returns arrays. An error is an `AssertionError`."""
-        reply = self.send(_v2_message(inputs, parameters))
-        if reply.status != 200:
-            raise AssertionError(f"the model answered {reply.status}: {reply.body.decode(errors='replace')}")
-        return {name: tensor.numpy() for name, tensor in _v2_outputs(reply).items()}
+        return _arrays(_checked(self.send(_v2_message(inputs, parameters))))
+
+    def stream(self, inputs: Mapping[str, Any], parameters: Parameters = NO_PARAMETERS) -> Iterator[Any]:
+        """As `infer`, with each piece that `predict` yields, when it is asked for. A row handler's chunks are bytes."""
+        sent = _v2_message(inputs, parameters)
+        headers = {**sent.headers, "accept": V2_PIECES, "explain": "False"}
+        request = HostedRequest(str(uuid.uuid4()), headers, [("body", sent.media_type, bytearray(sent.body))])
+        relay = Relay(self._host, request)
+        try:
+            while (chunk := self._run(relay.next_chunk)) is not None:
+                is_piece = chunk.headers.get("content-type") == V2_PIECES
+                yield _arrays(read_pieces(chunk.body)[0]) if is_piece else chunk.body
+        finally:
+            self._run(relay.close)
+        if (last := _checked(request.reply or Reply(b"no reply", status=500))).body:
+            yield _arrays(last)
 
     def send(self, body: Any, headers: Mapping[str, str] | None = None) -> Reply:
         """One request: a `Message`, or the arguments of `message`."""
@@ -74,8 +127,9 @@ class LocalModel:
 
     def send_batch(self, messages: Sequence[Message]) -> list[Reply]:
         """One TorchServe batch. A reply's body starts with any chunks that were streamed to its caller."""
-        self._host.context.metrics = MetricsStore(None, self._host.context.model_name)  # it only grows
-        return self._host.ask(messages)
+        if self._folder is None:
+            self._host.context.metrics = MetricsStore(None, self._host.context.model_name)  # it only grows
+        return self._run(lambda: self._host.ask(messages))
 
     def assert_same_in_batch(self, requests: Sequence[Message | Mapping[str, Any]], tolerance: float = 1e-5) -> None:
         """Fails unless each request gets the same answer in one batch as alone.
@@ -84,7 +138,8 @@ class LocalModel:
         absolute, since a batched kernel sums in another order.
         """
         if len(requests) > self._batch_size:
-            raise ValueError(f"{len(requests)} requests need config={{'batchSize': {len(requests)}}} to be one batch")
+            wanted = f"batch_size={len(requests)}" if self._folder else f"config={{'batchSize': {len(requests)}}}"
+            raise ValueError(f"{len(requests)} requests need {wanted} to be one batch")
         messages = [one if isinstance(one, Message) else _v2_message(one, NO_PARAMETERS) for one in requests]
         messages = [one._replace(id=one.id or f"request-{index}") for index, one in enumerate(messages)]
         for index, (one, batched) in enumerate(zip(messages, self.send_batch(messages))):
@@ -93,6 +148,14 @@ class LocalModel:
                 raise AssertionError(
                     f"request {index} is answered {alone!r:.600} alone, but {together!r:.600} in the batch"
                 )
+
+    def _run(self, action: Callable[[], _Result]) -> _Result:
+        with self._folder.entered() if self._folder else nullcontext():
+            if asyncio._get_running_loop() is None:
+                return action()
+            # As in a notebook. An async handler needs a loop of its own, which cannot run inside that one.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(action).result()
 
 
 class _Content(NamedTuple):
@@ -114,13 +177,20 @@ def _starts_with_text(data: Any) -> bool:
     return isinstance(data, str) or (isinstance(data, np.ndarray) and data.dtype.kind == "U")
 
 
-def _v2_outputs(reply: Reply) -> Mapping[str, Tensor]:
-    return v2.read_response(Message(bytearray(reply.body), reply.headers)).outputs
+def _checked(reply: Reply) -> Reply:
+    if reply.status != 200:
+        raise AssertionError(f"the model answered {reply.status}: {reply.body.decode(errors='replace')}")
+    return reply
+
+
+def _arrays(response: Reply | Message) -> dict[str, Any]:
+    outputs = v2.read_response(Message(bytearray(response.body), response.headers)).outputs
+    return {name: tensor.numpy() for name, tensor in outputs.items()}
 
 
 def _content(reply: Reply) -> _Content:
     if JSON_LENGTH_HEADER in reply.headers:
-        return _Content(reply.status, {name: [one.datatype, one.numpy()] for name, one in _v2_outputs(reply).items()})
+        return _Content(reply.status, {name: [str(array.dtype), array] for name, array in _arrays(reply).items()})
     if reply.body.startswith(NPY_MAGIC):
         return _Content(reply.status, np.load(io.BytesIO(reply.body), allow_pickle=False))
     return _Content(reply.status, reply.body)

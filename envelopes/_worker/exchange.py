@@ -9,7 +9,7 @@ from http import HTTPStatus
 from typing import Any
 
 from envelopes._core.compression import decompressed
-from envelopes._core.errors import LimitError, RequestError
+from envelopes._core.errors import LimitError, RequestError, quote
 from envelopes._core.messages import EMPTY, JSON, TRACE_HEADERS, Decoded, Message, Reply
 from envelopes._dialects.auto import DIALECT_HEADER, END_MARK_HEADER
 from envelopes._dialects.model import Model
@@ -53,6 +53,11 @@ class Exchange:
                     if type(sent.get(name)) is str:
                         headers[name] = sent[name]
         return headers
+
+    @property
+    def name_in_log(self) -> str:
+        callers = self.headers.get("x-request-id", self.id)
+        return self.id if callers == self.id else f"{self.id} (x-request-id {quote(callers)})"
 
     @property
     def has_streamed(self) -> bool:

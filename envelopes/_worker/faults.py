@@ -11,6 +11,7 @@ from typing import Any
 from envelopes._core.errors import EnvelopeError, RequestError, ResultError, quote
 from envelopes._core.messages import Reply, error_reply
 from envelopes._core.torchserve_errors import torchserve_error
+from envelopes._worker.exchange import Exchange
 
 logger = logging.getLogger("envelopes")
 
@@ -20,12 +21,12 @@ FAULTS = (Exception, SystemExit, asyncio.CancelledError)
 _OUT_OF_MEMORY_TEXTS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
 
 
-def fault_reply(error: BaseException, request_id: str, own_id: str = "", is_shared: bool = False) -> Reply:
+def fault_reply(error: BaseException, exchange: Exchange, own_id: str = "", is_shared: bool = False) -> Reply:
     """`own_id` is the caller's name for the request. The text of a shared call's error may be about anyone in it."""
     if isinstance(error, RequestError) and not is_shared:
         return error_reply(error.status, str(error))
-    log_fault(error, request_id)
-    request = f"request {request_id}" + (f" ({quote(own_id)})" if own_id and own_id != request_id else "")
+    log_fault(error, exchange.name_in_log)
+    request = f"request {exchange.id}" + (f" ({quote(own_id)})" if own_id and own_id != exchange.id else "")
     if is_out_of_memory(error):
         return error_reply(507, f"out of memory in {request}")
     if not is_shared and isinstance(error, EnvelopeError):

@@ -58,10 +58,10 @@ class PlainCalls:
 
     def failure(self, job: Job, error: BaseException, is_shared: bool) -> Reply:
         if isinstance(error, LimitError):
-            return fault_reply(error, job.exchange.id, is_shared=is_shared)
+            return fault_reply(error, job.exchange, is_shared=is_shared)
         if isinstance(error, OutOfTime):
             return torchserve_error(error.status, str(error), "ServiceUnavailableException")
-        reply = plain_fault_reply(error, job.exchange.id, is_shared)
+        reply = plain_fault_reply(error, job.exchange.name_in_log, is_shared)
         if isinstance(error, _SYMPTOMS_OF_BYTES) and _was_left_undecoded(job.exchange):
             logger.warning("Request %s: %s", job.exchange.id, _DECODING_HINT)
             if reply.status == 503 and job.exchange.headers.get(DIALECT_HEADER) != PLAIN:

@@ -50,7 +50,7 @@ class DialectCalls(ABC):
     def failure(self, job: Job, error: BaseException, is_shared: bool) -> Reply:
         if isinstance(error, OutOfTime):
             return error_reply(error.status, str(error))
-        return fault_reply(error, job.exchange.id, getattr(job.request.reply_options, "id", ""), is_shared)
+        return fault_reply(error, job.exchange, getattr(job.request.reply_options, "id", ""), is_shared)
 
     def stream_of(self, job: Job) -> Stream | None:
         return auto.stream(job.request, self._format_output)

@@ -67,7 +67,7 @@ class Service:
             except FAULTS as error:
                 fault = RequestError("the JSON is nested too deeply") if isinstance(error, RecursionError) else error
                 exchange.carry_trace_headers()
-                exchange.answer(fault_reply(fault, exchange.id))
+                exchange.answer(fault_reply(fault, exchange))
                 batcher.failed.append(exchange)
                 batcher.release(exchange)
         for call in grouped(jobs, model.settings.max_call_rows):

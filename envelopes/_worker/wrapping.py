@@ -15,9 +15,13 @@ def wrap(handler: Any, dialect: str | type[Envelope] = "auto") -> HandleFunction
     `handler` is a handler class, an instance or a function. `dialect` is a built-in one's name, or a subclass of
     `Envelope`. It takes the place of the server's `service_envelope` for this model.
     """
+    return _Wrapped(handler, envelope_class(dialect))
+
+
+def envelope_class(dialect: str | type[Envelope]) -> type[Envelope]:
     if isinstance(dialect, str) and dialect not in DIALECTS:
         raise ConfigError(f"the dialect {quote(dialect)} is not one of {', '.join(DIALECTS)}")
-    return _Wrapped(handler, DIALECTS[dialect] if isinstance(dialect, str) else dialect)
+    return DIALECTS[dialect] if isinstance(dialect, str) else dialect
 
 
 class _Wrapped(Wrapper):

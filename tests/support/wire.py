@@ -6,6 +6,8 @@ import json
 import numpy as np
 
 from envelopes import Schema, TensorHandler
+from envelopes._worker.host import HostedRequest
+from envelopes._worker.outlet import Outlet
 from envelopes.testing import LocalModel, message
 
 JSON = {"Content-Type": "application/json"}
@@ -79,3 +81,10 @@ def events(reply):
     body = reply.content if hasattr(reply, "content") else reply.body
     lines = [line[6:] for line in body.split(b"\n") if line.startswith(b"data: ")]
     return [line.decode() if line == b"[DONE]" else json.loads(line) for line in lines]
+
+
+def form(model, fields, headers=None):
+    """Sends a `LocalModel` the fields of a multipart form: each a name, a content type and a value."""
+    request = HostedRequest("id", {"content-type": "multipart/form-data; boundary=x", **(headers or {})}, fields)
+    model._host.run([request], Outlet())
+    return request.reply

@@ -162,6 +162,11 @@ def test_an_exceptions_text_cannot_forge_a_log_line(caplog):
     assert "in answer" in caplog.text
 
 
+def test_a_faults_log_line_has_the_callers_request_id(caplog):
+    LocalModel(raising(ValueError())).send(v2(entry("x", [0]), headers={"X-Request-Id": "trace-me"}))
+    assert "(x-request-id 'trace-me') failed" in caplog.text
+
+
 def streaming(then):
     def handle(rows, context):
         if rows:
