@@ -1,6 +1,8 @@
 """Tiny Hugging Face models with random weights, and a way to serve one in this process."""
 
 import json
+import tempfile
+from pathlib import Path
 
 import tokenizers
 import torch
@@ -18,8 +20,11 @@ BERT = {**SIZES, "intermediate_size": 8, "max_position_embeddings": 32, "initial
 
 def word_tokenizer(**settings):
     """It pads on the left, which is wrong for most of the models that it is saved with."""
-    vocabulary = {word: index for index, word in enumerate(WORDS)}
-    return transformers.BertTokenizer(vocabulary, **{"padding_side": "left", "model_max_length": 32, **settings})
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "vocab.txt").write_text("\n".join(WORDS))
+        return transformers.BertTokenizerFast.from_pretrained(
+            folder, padding_side="left", model_max_length=32, **settings
+        )
 
 
 def byte_tokenizer(**settings):

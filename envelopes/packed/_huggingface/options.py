@@ -43,7 +43,7 @@ _LONGEST_NAME = 40
 
 
 class Options:
-    """The parameters that a task takes, and whether its caller reads a stream. A null is a parameter that was not given."""
+    """The parameters that a task takes. A null is a parameter that was not given."""
 
     def __init__(self, parameters: Mapping[str, Any], taken: Sequence[str], is_streamed: bool) -> None:
         self.is_streamed = is_streamed
