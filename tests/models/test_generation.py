@@ -1,6 +1,9 @@
 """Generation, against `generate` itself."""
 
+import json
+import shutil
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -12,13 +15,13 @@ from hypothesis import strategies as st
 from models.tiny import SIZES, byte_tokenizer, saved, served, texts_of, word_tokenizer
 
 from envelopes import RequestError, Tensor
-from envelopes._dialects.notes import COMPLETION_TOKENS, FINISH_REASON, PROMPT_TOKENS
 from envelopes.packed._huggingface.continuation import Continuation
 from envelopes.packed._huggingface.text_generation import TextGenerator
 from envelopes.testing import LocalModel
 
+SAMPLED = {"temperature": 2, "seed": 1, "max_tokens": 40}
 TEMPLATE = (
-    "{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}"
+    "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
     "<{{ m.role }}>{{ m.content }}{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 
@@ -39,15 +42,24 @@ def gpt(tmp_path_factory):
         ids = tokenizer(text, return_tensors="pt")["input_ids"]
         return tokenizer.decode(model.generate(ids, **arguments)[0, ids.shape[1] :], skip_special_tokens=True)
 
-    def predict(*texts, stream=False, **parameters):
-        return task.predict({"text": Tensor("text", list(texts)).numpy()}, parameters, stream)
+    def predict(*texts, **parameters):
+        return task.predict({"text": Tensor("text", list(texts)).numpy()}, parameters)
 
     handler = served(folder, "text-generation")
 
     def generated(*texts, **parameters):
         return texts_of(handler.infer({"text": list(texts)}, parameters)["generated_text"])
 
-    return SimpleNamespace(**locals())
+    return SimpleNamespace(
+        folder=folder,
+        model=model,
+        tokenizer=tokenizer,
+        task=task,
+        handler=handler,
+        directly=directly,
+        predict=predict,
+        generated=generated,
+    )
 
 
 def test_text_is_generated_greedily_with_no_inherited_beams(gpt):
@@ -88,39 +100,47 @@ def test_penalties(gpt):
     assert found == [gpt.tokenizer.decode(ids[4:])] != gpt.generated("dull", max_tokens=30) != [expected]
 
 
+def asked(gpt, dialect, **body):
+    return gpt.handler.send(body, {"envelopes-dialect": dialect})
+
+
+def completed(gpt, prompt, **more):
+    """The text, the finish reason, and the tokens of the prompt and of the answer."""
+    answer = asked(gpt, "openai-completions", prompt=prompt, **{**SAMPLED, **more}).json()
+    (choice,), usage = answer["choices"], answer["usage"]
+    return choice["text"], choice["finish_reason"], usage["prompt_tokens"], usage["completion_tokens"]
+
+
 def test_stop_strings_finish_reasons_and_counts(gpt):
-    how = {"temperature": 2, "seed": 1, "max_tokens": 40}
-    whole = gpt.predict("dull", **how)
-    assert [whole[note] for note in (PROMPT_TOKENS, COMPLETION_TOKENS, FINISH_REASON)] == [[4], [40], ["length"]]
-    (text,) = whole["generated_text"]
+    text, *notes = completed(gpt, "dull")
+    assert notes == ["length", 4, 40]
     stop = next(text[at : at + 2] for at in range(5, len(text)) if text[at : at + 2].isascii())
-    stopped = gpt.predict("dull", stop=["never", stop], **how)
-    assert (stopped["generated_text"], stopped[FINISH_REASON]) == ([text.partition(stop)[0]], ["stop"])
-    assert stopped[COMPLETION_TOKENS][0] < 40
-    full = gpt.predict("x" * 77, **how)
-    assert (full[COMPLETION_TOKENS], full[FINISH_REASON]) == ([3], ["length"])
+    *stopped, count = completed(gpt, "dull", stop=["never", stop])
+    assert stopped == [text.partition(stop)[0], "stop", 4]
+    assert count < 40
+    assert completed(gpt, "x" * 77)[1:] == ("length", 77, 3)  # the context is full
 
 
-def test_the_end_token_finishes_an_answer(gpt, monkeypatch):
+def test_the_end_token_finishes_an_answer(gpt, tmp_path):
     first = gpt.model(**gpt.tokenizer("dull", return_tensors="pt")).logits[0, -1].argmax()
-    monkeypatch.setattr(gpt.task.model.generation_config, "eos_token_id", [0, int(first)])
-    found = gpt.predict("dull", max_tokens=1)
-    assert (found[COMPLETION_TOKENS], found[FINISH_REASON]) == ([1], ["stop"])
+    shutil.copytree(gpt.folder, tmp_path, dirs_exist_ok=True)
+    transformers.GenerationConfig(eos_token_id=[0, int(first)]).save_pretrained(tmp_path)
+    ending = SimpleNamespace(handler=served(tmp_path, "text-generation"))
+    assert [completed(ending, "dull", temperature=0, max_tokens=most)[1:] for most in (1, 9)] == [("stop", 4, 1)] * 2
 
 
-def test_a_stream_is_the_whole_answer_in_pieces(gpt):
-    how = {"temperature": 2, "seed": 1, "max_tokens": 40}
-    pieces, whole = list(gpt.predict("dull", "fine", stream=True, **how)), gpt.predict("dull", "fine", **how)
-    joined = ["".join(row) for row in zip(*(piece["generated_text"] for piece in pieces))]
-    assert {**pieces[-1], "generated_text": joined} == whole
-    assert len(pieces) > 10
+def test_a_stream_is_the_whole_answers_in_pieces(gpt):
+    body = asked(gpt, "openai-completions", prompt=["dull", "fine"], stream=True, **SAMPLED).body
+    choices = [json.loads(line[5:])["choices"][0] for line in body.split(b"\n") if line.startswith(b"data: {")]
+    joined = ["".join(one["text"] for one in choices if one["index"] == row) for row in range(2)]
+    assert joined == [completed(gpt, prompt)[0] for prompt in ("dull", "fine")]
+    assert len(choices) > 20
 
 
 def test_a_closed_stream_stops_generating(gpt):
-    steps, threads, pieces = [], threading.active_count(), gpt.predict("dull", stream=True, temperature=2, seed=1)
-    has_piece = threading.Event()
+    steps, threads, pieces = [], threading.active_count(), gpt.predict("dull", temperature=2, seed=1)
     # Slow enough that the stream is closed long before its 64 tokens.
-    with gpt.task.model.register_forward_hook(lambda *_: steps.append(has_piece.wait(0.02))):
+    with gpt.task.model.register_forward_hook(lambda *_: steps.append(time.sleep(0.02))):
         next(pieces)
         pieces.close()
     assert len(steps) < 40
@@ -129,16 +149,29 @@ def test_a_closed_stream_stops_generating(gpt):
 
 def test_a_fault_in_mid_stream_is_raised(gpt):
     with gpt.task.model.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
-        list(gpt.predict("dull", stream=True))
+        list(gpt.predict("dull"))
 
 
 def test_a_chat_goes_through_the_template(gpt, monkeypatch):
-    assert gpt.task.chat_prompt([{"role": "user", "content": "{{ 1 }}"}]) == "<user>{{ 1 }}<assistant>"
-    with pytest.raises(RequestError, match="do not fit the model's chat template: no tools"):
-        gpt.task.chat_prompt([{"role": "tool", "content": "Hi"}])
+    answer = asked(gpt, "openai-chat", messages=[{"role": "user", "content": "{{ 1 }}"}], max_tokens=9).json()
+    assert answer["choices"][0]["message"]["content"] == gpt.directly("<user>{{ 1 }}<assistant>", max_new_tokens=9)
+    for message, cause in [
+        ({"role": "system", "content": "Hi"}, "template: no system"),
+        ({"role": "user", "content": "x" * 80}, "too many tokens"),
+    ]:
+        refusal = asked(gpt, "openai-chat", messages=[message], stream=True)
+        assert (refusal.status, cause in refusal.json()["error"]["message"]) == (400, True)
     monkeypatch.setattr(gpt.task.tokenizer, "chat_template", None)
     with pytest.raises(RequestError, match="no chat template"):
         gpt.task.chat_prompt([{"role": "user", "content": "Hi"}])
+
+
+def test_a_chat_gets_only_the_special_tokens_that_its_template_writes(tmp_path):
+    config = transformers.GPT2Config(**SIZES, n_positions=32, bos_token_id=2, eos_token_id=3)
+    saved(tmp_path, "GPT2LMHeadModel", config, word_tokenizer(chat_template="[CLS] {{ messages[0].content }}"))
+    words = SimpleNamespace(handler=served(tmp_path, "text-generation"))
+    answer = asked(words, "openai-chat", messages=[{"role": "user", "content": "a film"}]).json()
+    assert (answer["usage"]["prompt_tokens"], completed(words, "a film")[2]) == (3, 4)
 
 
 @pytest.mark.parametrize(

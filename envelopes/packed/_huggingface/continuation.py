@@ -5,8 +5,6 @@ Text that has been streamed cannot be taken back, so the end of the text is held
 - A token may be part of a character, which decodes as U+FFFD until the rest arrives.
 - The end may be the start of a stop string, which is no part of the answer.
 - Some tokenizers tidy a text's spaces as they decode, and make "don't" of "do n't".
-
-A whole answer is made in the same way, so it is always the pieces of the stream joined.
 """
 
 from __future__ import annotations
@@ -44,7 +42,7 @@ class Continuation:
     def take_piece(self, is_last: bool) -> str:
         """The text that has become certain since the last piece."""
         if not self.text.startswith(self._taken):
-            raise ResultError("this model's tokenizer rewrote text that was already sent; ask without streaming")
+            raise ResultError("this model's tokenizer rewrote text that it had already decoded")
         end = len(self.text) if is_last else self._certain_length()
         piece = self.text[len(self._taken) : end]
         self._taken += piece

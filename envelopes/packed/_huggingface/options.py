@@ -45,8 +45,7 @@ _LONGEST_NAME = 40
 class Options:
     """The parameters that a task takes. A null is a parameter that was not given."""
 
-    def __init__(self, parameters: Mapping[str, Any], taken: Sequence[str], is_streamed: bool) -> None:
-        self.is_streamed = is_streamed
+    def __init__(self, parameters: Mapping[str, Any], taken: Sequence[str]) -> None:
         self._values = {name: value for name, value in parameters.items() if value is not None}
         for name, value in self._values.items():
             if name not in taken and _expects_another_answer(name, value, taken):

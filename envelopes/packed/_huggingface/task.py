@@ -57,11 +57,11 @@ class Task(TensorHandler):
     def answer(self, inputs: dict[str, Array], options: Options) -> Any:
         """The outputs, for inputs that are flat and not empty."""
 
-    def predict(self, inputs: dict[str, Array], parameters: dict[str, Any], stream: bool = False) -> Any:
+    def predict(self, inputs: dict[str, Array], parameters: dict[str, Any]) -> Any:
         for name, elements in inputs.items():
             if not elements.size:
                 raise RequestError(f"input {name!r} has no elements")
-        options = Options(parameters, self.parameter_names, stream)
+        options = Options(parameters, self.parameter_names)
         with torch.inference_mode():
             return self.answer({name: elements.ravel() for name, elements in inputs.items()}, options)
 

@@ -1,4 +1,7 @@
-"""Generates text, whole or as a stream. Each text runs by itself, so that its answer depends on no other."""
+"""Generates text as a stream, which the worker joins for a caller who takes none.
+
+Each text runs by itself, so that its answer depends on no other.
+"""
 
 from __future__ import annotations
 
@@ -51,13 +54,8 @@ class TextGenerator(TextTask):
     def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> str:
         return chat.prompt_for(self.tokenizer, messages, self.max_tokens)
 
-    def answer(self, inputs: dict[str, Array], options: Options) -> Any:
-        prompts = self._prompts(inputs, options)  # all of them first, so that a refusal comes before any work
-        if options.is_streamed:
-            return self._streamed(prompts)
-        for prompt in prompts:
-            self._generate(prompt, lambda: True)
-        return {"generated_text": [prompt.continuation.text for prompt in prompts], **self._notes(prompts)}
+    def answer(self, inputs: dict[str, Array], options: Options) -> Iterator[dict[str, Any]]:
+        return self._streamed(self._prompts(inputs, options))  # every prompt is checked before the first piece
 
     def _prompts(self, inputs: dict[str, Array], options: Options) -> list[_Prompt]:
         is_chat = options.switch("add_special_tokens") is False  # a chat template has written them already
