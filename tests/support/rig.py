@@ -96,7 +96,16 @@ def java_environment():
 
 @contextlib.contextmanager
 def torchserve(
-    models, envelope=None, *, store=None, wait=None, environment=None, model_log="info", scripts=SCRIPTS, **properties
+    models,
+    /,
+    envelope=None,
+    *,
+    store=None,
+    wait=None,
+    environment=None,
+    model_log="info",
+    scripts=SCRIPTS,
+    **properties,
 ):
     """Serves `{name: archive's keywords}`, and waits for the workers of the models in `wait` (default: all).
 
