@@ -15,6 +15,16 @@ OPENAI_TRANSCRIPTIONS = "openai-transcriptions"
 COHERE_RERANK = "cohere-rerank"
 TEI_RERANK = "tei-rerank"
 
+# For the routes whose path names no model: the inputs that a model must take, and the output that it must give.
+TENSORS = {
+    OPENAI_EMBEDDINGS: (("text",), "embedding"),
+    OPENAI_COMPLETIONS: (("text",), "generated_text"),
+    OPENAI_CHAT: (("text",), "generated_text"),
+    OPENAI_TRANSCRIPTIONS: (("audio",), "text"),
+    COHERE_RERANK: (("text", "text_pair"), "score"),
+    TEI_RERANK: (("text", "text_pair"), "score"),
+}
+
 _OPENAI = (OPENAI_EMBEDDINGS, OPENAI_COMPLETIONS, OPENAI_CHAT, OPENAI_TRANSCRIPTIONS)
 _OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found"}
 _TEI_TYPES = {429: "Overloaded", 503: "Overloaded"}
