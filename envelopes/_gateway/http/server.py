@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Awaitable
 from typing import Callable
 
 from envelopes._gateway.budget import Budget
 from envelopes._gateway.http.connection import HttpConnection
-from envelopes._gateway.http.request import HttpRequest
+from envelopes._gateway.http.request import STALL_SECONDS, HttpRequest
 
 _UNREAD_SECONDS = 30
 _BACKLOG = 2048
@@ -30,10 +31,16 @@ class HttpServer:
         self._listener: asyncio.AbstractServer | None = None
         self._sweeping = self.loop.call_later(_SWEEP_SECONDS, self._drop_the_overdue)
 
-    async def start(self, listening: socket.socket) -> None:
+    async def start(self, listening: socket.socket, tls: ssl.SSLContext | None = None) -> None:
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it, and end when their replies go unread
             listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
-        self._listener = await self.loop.create_server(lambda: HttpConnection(self), sock=listening, backlog=_BACKLOG)
+        self._listener = await self.loop.create_server(
+            lambda: HttpConnection(self),
+            sock=listening,
+            backlog=_BACKLOG,
+            ssl=tls,
+            ssl_handshake_timeout=STALL_SECONDS if tls else None,
+        )
 
     async def drain(self) -> None:
         """Takes no more connections, and returns when no request is in flight."""

@@ -9,6 +9,8 @@ from envelopes._core.errors import EnvelopeError
 from envelopes._core.messages import TRACE_HEADERS, Reply
 from envelopes._engines.engine import Outcome
 from envelopes._engines.errors import Refusal
+from envelopes._gateway.access.guard import resolve_by_key
+from envelopes._gateway.access.rules import Access
 from envelopes._gateway.budget import SMALL_BYTES
 from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.http.request import HttpRequest
@@ -20,9 +22,10 @@ logger = logging.getLogger("envelopes")
 
 
 class RestApp:
-    def __init__(self, plane: DataPlane, routes: Sequence[Route]) -> None:
+    def __init__(self, plane: DataPlane, routes: Sequence[Route], access: Access) -> None:
         self._plane = plane
-        self._resolve = Router(routes).resolve
+        self._router = Router(routes)
+        self._keys = access.keys
 
     async def handle(self, request: HttpRequest) -> None:
         record, route = RequestRecord(request.headers), None
@@ -31,7 +34,10 @@ class RestApp:
             try:
                 if request.fault is not None:
                     raise request.fault
-                route, record.method, arguments = self._resolve(request.method, request.target)
+                if self._keys is None:
+                    route, record.method, arguments = self._router.resolve(request.method, request.target)
+                else:
+                    route, record.method, arguments = resolve_by_key(self._router, self._keys, request)
                 outcome = await route.endpoint(self._plane, request, record, **arguments)
                 if outcome.status >= 400 and isinstance(outcome, Reply):
                     outcome = _traced(request, as_plain_error(outcome) if route.rewords_errors else outcome)

@@ -31,12 +31,15 @@ class Route(NamedTuple):
     rewords_errors: bool = False  # makes {"error": ...} of a model's error in any other form
 
 
+Resolved = tuple[Route, str, Mapping[str, str]]
+
+
 class Router:
     def __init__(self, routes: Sequence[Route]) -> None:
         self._routes = routes
         self.resolve = lru_cache(maxsize=512)(self._resolve)
 
-    def _resolve(self, verb: str, target: str) -> tuple[Route, str, Mapping[str, str]]:
+    def _resolve(self, verb: str, target: str) -> Resolved:
         """The route, its metric label and its arguments. The path is split first and decoded after."""
         path, allowed = path_of(target), list[str]()
         for route in self._routes:

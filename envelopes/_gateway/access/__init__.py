@@ -1,0 +1,1 @@
+"""Who may call a listener: keys, TLS and browsers' origins."""

@@ -1,0 +1,56 @@
+"""What an HTTP caller with no key may have: a probe's status, and the files of the /docs page.
+
+Everything else is a 401, whether or not there is such a route. So a new route is closed until it is listed here.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+
+from envelopes._core.messages import Reply
+from envelopes._engines.engine import Outcome
+from envelopes._engines.errors import Refusal
+from envelopes._gateway.access.keys import KEY_HEADER, KeyFile, unauthorized
+from envelopes._gateway.data_plane import DataPlane
+from envelopes._gateway.http.request import HttpRequest
+from envelopes._gateway.record import RequestRecord
+from envelopes._gateway.rest.responses import document
+from envelopes._gateway.rest.routing import Resolved, Route, Router, path_of
+
+_PAGE = re.compile(r"/docs(/[^/]+)?")  # a browser cannot send a key as it opens a page
+# What each probe says when it passes, and when it fails.
+_PROBES: dict[str, tuple[object, object]] = {
+    "": ({"status": "alive"}, {}),
+    "/v2/health/live": ({"live": True}, {}),
+    "/v2/health/ready": ({"ready": True}, {"ready": False}),
+    "/ping": ({"status": "Healthy"}, {"status": "Unhealthy"}),
+}
+
+
+def resolve_by_key(router: Router, keys: KeyFile, request: HttpRequest) -> Resolved:
+    """Takes the key out of the request, so that nothing after this can pass it on or log it."""
+    authorization = request.headers.pop(KEY_HEADER, "")
+    request.sent_headers = {name: text for name, text in request.sent_headers.items() if name.lower() != KEY_HEADER}
+    if keys.admits(authorization):
+        return router.resolve(request.method, request.target)
+    try:
+        route, metric, arguments = router.resolve(request.method, request.target)
+    except Refusal:
+        raise unauthorized(authorization) from None
+    path = path_of(request.target).removesuffix("/")
+    if _PAGE.fullmatch(path):
+        return route, metric, arguments
+    endpoint = partial(_only_status, route, *_PROBES[path]) if path in _PROBES else partial(_refuse, authorization)
+    return route._replace(endpoint=endpoint), metric, {}
+
+
+async def _only_status(
+    route: Route, passing: object, failing: object, plane: DataPlane, request: HttpRequest, record: RequestRecord
+) -> Reply:
+    status = (await route.endpoint(plane, request, record)).status
+    return document(passing if status < 400 else failing, status)
+
+
+async def _refuse(authorization: str, plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Outcome:
+    raise unauthorized(authorization)

@@ -1,0 +1,17 @@
+"""What one listener asks of its callers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from envelopes._gateway.access.keys import KeyFile
+from envelopes._gateway.access.tls import Tls
+
+
+class Access(NamedTuple):
+    keys: KeyFile | None = None
+    tls: Tls | None = None
+    origins: tuple[str, ...] = ()  # whose pages may call it from a browser
+
+
+OPEN = Access()
