@@ -19,4 +19,11 @@ class Options(NamedTuple):
     grpc_port: int = 8081
     max_bytes: int | None = None
     max_pending_bytes: int | None = None
+    api_key_file: Path | None = None
+    management_key_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    cors_origins: tuple[str, ...] = ()
+    access_log: str | None = None
     verbose: bool = False

@@ -20,6 +20,7 @@ from envelopes._engines.errors import LaunchError
 from envelopes._engines.plan import ModelPlan
 from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.gateway import Gateway
+from envelopes._serve.access import check_inference, inference_access
 from envelopes._serve.engines import open_engine
 from envelopes._serve.first_models import first_models
 from envelopes._serve.options import Options
@@ -50,11 +51,13 @@ async def _serve(options: Options) -> None:
         raise LaunchError(
             f"--max-pending-bytes must hold one body of {max_bytes:,} bytes; raise it, or lower --max-bytes"
         )
+    access = inference_access(options)
     async with contextlib.AsyncExitStack() as stack:
         # The gateway comes first, so that TorchServe cannot pick one of its ports; and so it is closed last.
         gateway = await stack.enter_async_context(
-            Gateway(options.host, options.http_port, options.grpc_port, max_bytes)
+            Gateway(options.host, options.http_port, options.grpc_port, max_bytes, access)
         )
+        check_inference(gateway.inference)
         engine = await open_engine(stack, options, plans, properties, max_bytes)
         await gateway.start(DataPlane(engine, max_bytes, max_pending_bytes))
         if options.model_store and not plans:

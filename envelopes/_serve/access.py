@@ -1,0 +1,52 @@
+"""The rules of access that the command line asks for, and what it leaves open."""
+
+from __future__ import annotations
+
+from envelopes._engines.console import say
+from envelopes._engines.errors import LaunchError
+from envelopes._gateway.access.keys import KeyFile
+from envelopes._gateway.access.rules import Access
+from envelopes._gateway.access.tls import Tls
+from envelopes._gateway.listener import Listener
+from envelopes._serve.options import Options
+
+
+def inference_access(options: Options) -> Access:
+    keys = KeyFile(options.api_key_file, "--api-key-file") if options.api_key_file else None
+    return Access(keys, _tls(options), options.cors_origins)
+
+
+def management_access(options: Options, inference: Access) -> Access:
+    """No page may call it: an origin that was let in to ask a model must not come to change the models."""
+    keys = KeyFile(options.management_key_file, "--management-key-file") if options.management_key_file else None
+    return Access(keys, inference.tls)
+
+
+def check_inference(listener: Listener) -> None:
+    keys, tls, _ = listener.access
+    if listener.is_loopback or (tls and tls.is_mutual):
+        return
+    if keys is None:
+        say(f"Anyone who can reach {listener.host} may call the models, with no key; --api-key-file asks for one.")
+    elif tls is None:
+        say("Keys will cross the network in the clear, unless a proxy encrypts them; see --tls-cert.")
+
+
+def check_management(listener: Listener, inference: Access) -> None:
+    if listener.access.keys is not None:
+        return
+    if not listener.is_loopback:
+        raise LaunchError(
+            f"management on {listener.host} would let other machines change the models; "
+            "give --management-key-file, or keep it on 127.0.0.1"
+        )
+    if inference.keys is not None:
+        say("Any program on this machine may manage the models, with no key; --management-key-file asks for one.")
+
+
+def _tls(options: Options) -> Tls | None:
+    if options.tls_cert and options.tls_key:
+        return Tls(options.tls_cert, options.tls_key, options.tls_client_ca)
+    if options.tls_cert or options.tls_key or options.tls_client_ca:
+        raise LaunchError("TLS needs both --tls-cert and --tls-key; they may name the same file")
+    return None
