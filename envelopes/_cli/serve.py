@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 import click
 
 from envelopes._cli.extras import require_extra
+from envelopes._cli.packing_options import FLAGS, packing_options
+from envelopes._cli.serve_model import with_model
 from envelopes._serve.options import Options
 
 _PORT = click.IntRange(0, 65535)
@@ -43,6 +45,7 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
 
 
 @click.command()
+@click.argument("model", required=False)
 @click.option(
     "--model-store",
     type=click.Path(path_type=Path),
@@ -78,19 +81,28 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
 )
 @click.option("--key-file", type=_FILE, help="That TorchServe's tokens.  [default: key_file.json, if it is there]")
 @click.option("--verbose", is_flag=True, help="Show all that workers and TorchServe print.")
-def serve(**flags: Any) -> None:
-    """Serve a store's models over HTTP and gRPC, until Ctrl-C."""
+@click.option("--watch", is_flag=True, help="Follow changes to the store, or to the files of MODEL.")
+@packing_options
+def serve(model: str | None, **flags: Any) -> None:
+    """Serve a model, or a store's models, over HTTP and gRPC, until Ctrl-C.
+
+    MODEL is an archive, or whatever `envelopes pack` takes, with that command's options.
+    """
+    packing = {name: flags.pop(name) for name in FLAGS}
     if flags["grpc_port"] is None:
         flags["grpc_port"] = flags["http_port"] and (flags["http_port"] + 1) % 65536
-    options = Options(**flags)
-    _check(options)
-    _run(options)
+    _check_platform()
+    with with_model(Options(**flags), model, packing) as options:
+        _check(options)
+        _run(options)
 
 
 def _check(options: Options) -> None:
     model_store, attach = options.model_store, options.attach
     if (model_store is None) == (attach is None):
-        raise click.ClickException("give either --model-store DIR, or --attach with a running TorchServe's addresses")
+        raise click.ClickException(
+            "give either --model-store DIR, or --attach with a running TorchServe's addresses, or a MODEL"
+        )
     if attach and options.engine == "native":
         raise click.ClickException(
             "--attach uses the TorchServe that it names, not the native engine; leave --engine out"
@@ -106,10 +118,13 @@ def _check(options: Options) -> None:
         )
 
 
-def _run(options: Options) -> None:
+def _check_platform() -> None:
     if os.name != "posix":
         raise click.ClickException("envelopes serve runs on Linux and macOS; on Windows, use WSL or torchserve --start")
     require_extra("serve", "envelopes serve", "httptools", "uvloop", "grpc", "prometheus_client", "python_multipart")
+
+
+def _run(options: Options) -> None:
     # gRPC reads these as it is imported. Its fork handlers would otherwise run, and complain, as we start an engine.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")

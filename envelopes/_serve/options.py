@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from envelopes._serve.packed_model import PackedModel
 
 
 class Options(NamedTuple):
@@ -27,3 +30,5 @@ class Options(NamedTuple):
     cors_origins: tuple[str, ...] = ()
     access_log: str | None = None
     verbose: bool = False
+    watch: bool = False
+    model: PackedModel | None = None  # what the store holds, if the user named a model in its place

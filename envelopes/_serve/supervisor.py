@@ -62,7 +62,7 @@ async def _serve(options: Options) -> None:
         await gateway.start(DataPlane(engine, max_bytes, max_pending_bytes))
         if options.model_store and not plans:
             say("The store holds no archives (.mar), so the server will not be ready; make one with envelopes pack.")
-        await _first_of(_work(gateway, engine), _outlive(engine), stop_signals.get())
+        await _first_of(_work(gateway, engine, options, properties), _outlive(engine), stop_signals.get())
         say("Stopping once the requests in flight are answered; a second Ctrl-C stops at once.")
         await _first_of(gateway.drain(), asyncio.sleep(_DRAIN_SECONDS), stop_signals.get())
 
@@ -72,12 +72,16 @@ def _models_and_properties(options: Options) -> tuple[list[ModelPlan], dict[str,
         return [], {}
     store, kserve_config = kserve_layout(options.model_store)
     properties = with_defaults(read_properties(kserve_config, options.ts_config))
+    if options.model:
+        properties = {**options.model.properties, **properties}
     return first_models(store, properties), properties
 
 
-async def _work(gateway: Gateway, engine: Engine) -> None:
+async def _work(gateway: Gateway, engine: Engine, options: Options, properties: dict[str, str]) -> None:
     await load_first_models(engine)
     await announce(gateway, engine)
+    if options.watch and options.model:
+        await options.model.follow(engine, properties)
     await asyncio.Future()  # only a failure ends this
 
 

@@ -42,7 +42,7 @@ def tagger(tmp_path_factory):
     (folder / "saved.pt2").rename(folder / "My Tagger.PT2")
     succeeds("pack", "My Tagger.PT2", "--batch-size", 4, "--workers", 3, "--model-store", "a b/c", cwd=folder)
     path = folder / "a b/c/My-Tagger.mar"
-    return module, path, loaded(path, folder / "unpacked")
+    return module, path, loaded(path)
 
 
 def tagger_inputs(rows=2, length=4, **changes):
@@ -106,7 +106,7 @@ def test_a_model_that_mixes_rows_never_shares_a_call(tmp_path):
     export(Centred(), "m.pt2", (torch.zeros(2, 3),), dynamic=({0: Dim("batch")},))
     assert "runs alone, because a row's answer changes" in succeeds("pack", "m.pt2", "--batch-size", 2)
     requests = [{"x": np.ones((2, 3), np.float32)}, {"x": np.zeros((1, 3), np.float32)}]
-    loaded(Path("model_store/m.mar"), tmp_path / "m").assert_same_in_batch(requests)
+    loaded(Path("model_store/m.mar")).assert_same_in_batch(requests)
 
 
 class Squeezed(torch.nn.Module):
@@ -117,7 +117,7 @@ class Squeezed(torch.nn.Module):
 def test_a_model_that_squeezes_a_lone_row_never_shares_a_call(tmp_path):
     export(Squeezed(), "m.pt2", (torch.zeros(2, 3),), dynamic=({0: Dim("batch")},))
     assert "runs alone" in succeeds("pack", "m.pt2", "--batch-size", 2)
-    loaded(Path("model_store/m.mar"), tmp_path / "m").assert_same_in_batch([{"x": np.ones((1, 3), np.float32)}] * 2)
+    loaded(Path("model_store/m.mar")).assert_same_in_batch([{"x": np.ones((1, 3), np.float32)}] * 2)
 
 
 def test_torchscript_that_squeezes_its_sample_of_one_row_keeps_that_shape():
@@ -158,7 +158,7 @@ def test_a_named_tuple_names_the_outputs_and_a_scalar_has_the_shape_that_it_is_s
     export(Summarised(Summary), "m.pt2", (torch.zeros(2, 3),))
     succeeds("pack", "m.pt2")
     assert tensors_of(Path("model_store/m.mar"))[1] == {"rows": ("FP32", [2]), "total": ("FP32", [1])}
-    found = loaded(Path("model_store/m.mar"), tmp_path / "m").infer({"x": np.ones((2, 3), np.float32)})
+    found = loaded(Path("model_store/m.mar")).infer({"x": np.ones((2, 3), np.float32)})
     assert {name: array.tolist() for name, array in found.items()} == {"rows": [3, 3], "total": [6]}
 
 
@@ -217,7 +217,7 @@ def test_torchscript_takes_its_schema_from_forward_and_the_samples(tmp_path):
         {"output-0": ("FP32", [-1, -1, 2]), "output-1": ("INT64", [-1, 2])},
     ]
     x, gain = torch.rand(3, 7, 3), torch.rand(2)
-    found = loaded(Path("model_store/m.mar"), tmp_path / "m").infer({"x": x, "gain": gain, "top": np.array(4)})
+    found = loaded(Path("model_store/m.mar")).infer({"x": x, "gain": gain, "top": np.array(4)})
     for array, expected in zip(found.values(), module(x, gain, 4)):
         np.testing.assert_allclose(array, expected.detach(), atol=1e-6)
 

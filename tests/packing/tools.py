@@ -2,15 +2,12 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import torch
 from support.rig import SCRIPTS
 
 from envelopes._archive.reading import read_archive
-from envelopes._archive.unpacking import unpack
-from envelopes._worker.hosting import host_archive
 from envelopes.testing import LocalModel
 
 
@@ -46,19 +43,5 @@ def tensors_of(path):
 
 
 def loaded(path, folder=None):
-    """An archive in this process, by TorchServe's loader."""
-    folder = Path(folder or f"{path}-unpacked").absolute()
-    archive, before, home = read_archive(Path(path)), set(sys.modules), os.getcwd()
-    model = LocalModel.__new__(LocalModel)
-    model._batch_size = archive.config.get("batchSize", 8)
-    os.chdir(unpack(Path(path), folder))
-    sys.path.insert(0, str(folder))
-    try:
-        model._host = host_archive(folder, archive.name, archive.handler, gpu_id=None, batch_size=model._batch_size)
-    finally:
-        os.chdir(home)
-        sys.path.remove(str(folder))
-        for name in set(sys.modules) - before:
-            if str(folder) in repr(vars(sys.modules[name]).get("__spec__")):
-                del sys.modules[name]
-    return model
+    """With room for a batch, as a server may give an archive that sets no batch size."""
+    return LocalModel.load(path, batch_size=read_archive(Path(path)).config.get("batchSize", 8))
