@@ -11,8 +11,7 @@ from envelopes._engines.engine import Engine
 from envelopes._engines.errors import LaunchError, Refusal
 from envelopes._engines.servable import Servable
 from envelopes._gateway.gateway import Gateway
-from envelopes._schema.schema import Schema
-from envelopes._serve.example import example_call
+from envelopes._serve.example import suggestion
 
 _POLL_SECONDS = 0.02
 _REMINDER_SECONDS = 10
@@ -43,7 +42,7 @@ async def announce(gateway: Gateway, engine: Engine) -> None:
     if loaded:
         with contextlib.suppress(Refusal):
             servable = catalogue.find(max(loaded, key=lambda one: bool(one.schema)).name)
-            say(f"Try:\n    {example_call(gateway.url, servable.name, servable.schema or Schema())}")
+            say(suggestion(gateway.url, servable))
 
 
 async def _report(engine: Engine, waiting: list[Servable]) -> None:

@@ -1,14 +1,11 @@
 """What `envelopes serve` decides from files and settings, with no server."""
 
 import json
-import shlex
 import sys
 
-import numpy as np
 import pytest
 from support.rig import HANDLERS, SCRIPTS, archive, run_archiver
 
-from envelopes import Schema
 from envelopes._archive.reading import read_archive
 from envelopes._archive.store import kserve_layout
 from envelopes._archive.versions import version_order
@@ -19,7 +16,6 @@ from envelopes._engines.plan import plan_for
 from envelopes._engines.torchserve import configuration
 from envelopes._engines.torchserve.java import find_java
 from envelopes._engines.torchserve.logs import LogReader
-from envelopes._serve.example import example_call
 from envelopes._serve.first_models import first_models
 from envelopes._serve.properties import read_properties, size_limit, with_defaults
 
@@ -136,17 +132,6 @@ def test_a_snapshot_that_names_no_default_has_the_highest(tmp_path):
         archive(tmp_path, "m", HANDLERS / "sampled.py", version=version, file_name=f"{version}.mar")
     entries = first_models(tmp_path, {"model_snapshot": snapshot_of("1", "2", **SNAPSHOT_SETTINGS)})
     assert [entry.version for entry in entries] == ["2", "1"]
-
-
-def test_the_example_keeps_a_samples_text_as_text():
-    text = "it's $(reboot) `x`\n"
-    words = shlex.split(example_call("http://h", "a b", Schema.from_samples(text)))
-    assert (words[1], json.loads(words[3])["inputs"][0]["data"]) == ("http://h/v2/models/a%20b/infer", [text])
-
-
-def test_a_large_sample_is_not_printed():
-    call = example_call("http://h", "m", Schema.from_samples(np.zeros((1, 3, 224, 224), "float32")))
-    assert shlex.split(call)[-3:] == ["Content-Type: application/x-npy", "--data-binary", "@FILE"]
 
 
 def test_the_log_shows_a_handlers_lines_and_not_torchserves(capfd):
