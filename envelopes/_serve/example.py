@@ -9,10 +9,7 @@ import tempfile
 from pathlib import Path
 from urllib.parse import quote as percent_encoded
 
-import numpy as np
-
 from envelopes._codecs.v2 import write_request
-from envelopes._core.tensor import Tensor
 from envelopes._engines.servable import Servable
 from envelopes._gateway.openapi.examples import example_inputs
 from envelopes._schema.schema import Schema
@@ -33,7 +30,7 @@ def suggestion(url: str, servable: Servable) -> str:
 def example_call(url: str, name: str, schema: Schema) -> str:
     """A body that is too long for a line goes in a file, which lasts as long as this process."""
     address = f"{url}/v2/models/{percent_encoded(name, safe='')}"
-    tensors = example_inputs(schema, _LARGEST_EXAMPLE) if schema.inputs else [Tensor("x", np.ones((1, 3), "float32"))]
+    tensors = example_inputs(schema, _LARGEST_EXAMPLE)
     if not tensors:
         return shlex.join(["curl", address])
     body = write_request(tensors, binary=False)[0]

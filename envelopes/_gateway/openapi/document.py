@@ -23,6 +23,7 @@ _ABOUT = (
     "and the routes of the protocols that are not listed here."
 )
 _NO_EXAMPLE = "This model has no example that fits on this page. To try it, send a file to its `invoke` route."
+_GUESS = "This model declares no inputs, so the example is a guess."
 _FILE_TYPES = {"image": "image/jpeg", "audio": "audio/wav"}
 _METADATA = record(
     {"name": STRING, "platform": STRING, "inputs": array(shared("TensorMetadata"))},
@@ -84,7 +85,7 @@ def _model_paths(model: DocumentedModel) -> Json:
 def _v2_infer(tags: Sequence[str], summary: str, schema: Schema) -> Json:
     example = example_inputs(schema, tensors.MOST_SHOWN)
     takes = content(tensors.v2_request(schema.inputs, schema.outputs), v2_example(example) if example else None)
-    remark = {} if example else {"description": _NO_EXAMPLE}
+    remark = {} if example and schema.inputs else {"description": _GUESS if example else _NO_EXAMPLE}
     return operation(tags, summary, content(tensors.v2_response(schema.outputs)), takes, **remark)
 
 

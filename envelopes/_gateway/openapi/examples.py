@@ -7,6 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from envelopes._codecs import json_tensors, v2
 from envelopes._core.json_writer import write_json
 from envelopes._core.tensor import Tensor
@@ -15,7 +17,9 @@ from envelopes._schema.schema import Schema, signatures
 
 
 def example_inputs(schema: Schema, most: int) -> list[Tensor]:
-    """Empty if there is no schema, or no example of at most `most` numbers and bytes that JSON can carry."""
+    """Empty if there is none of at most `most` numbers and bytes that JSON can carry. With no schema, a guess."""
+    if not schema.inputs:
+        return [Tensor("x", np.ones((1, 3), "float32"))]
     if any(spec.is_opaque for spec in schema.inputs):
         return []
     own = list(schema.example.values())

@@ -37,7 +37,7 @@ def content(schema: Json, example: Any = None, media_type: str = JSON) -> Json:
 
 
 def operation(tags: Sequence[str], summary: str, gives: Json, takes: Json | None = None, **more: Any) -> Json:
-    """A path's item: a POST if it takes a body, and otherwise a GET."""
+    """A path's item: a POST if it takes a body, and otherwise a GET. A file may be empty, and JSON may not."""
     responses = {
         "200": {"description": "The answer.", "content": gives},
         "default": {"description": "A fault, which the body names.", "content": content(shared("Error"))},
@@ -45,4 +45,6 @@ def operation(tags: Sequence[str], summary: str, gives: Json, takes: Json | None
     described = {"tags": list(tags), "summary": summary, **more, "responses": responses}
     if takes is None:
         return {"get": described}
-    return {"post": {**described, "requestBody": {"required": True, "content": takes}}}
+    return {
+        "post": {**described, "requestBody": {"required": {"schema": FILE} not in takes.values(), "content": takes}}
+    }

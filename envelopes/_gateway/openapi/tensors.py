@@ -31,7 +31,7 @@ SHARED = {
 def v2_request(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Json:
     given = array(shared("Tensor"), minItems=1)
     if inputs:
-        given = {**array(False, minItems=len(inputs)), "prefixItems": list(map(_v2_tensor, inputs))}
+        given = array({"anyOf": list(map(_v2_tensor, inputs))}, minItems=len(inputs), maxItems=len(inputs))
     wanted = record({"name": {"enum": [spec.name for spec in outputs]} if outputs else STRING})
     return record({"inputs": given}, id=STRING, parameters=_PARAMETERS, outputs=array(wanted))
 
@@ -51,8 +51,10 @@ def tfserving_request(inputs: Sequence[TensorSpec]) -> Json:
 
 
 def _v2_tensor(spec: TensorSpec, is_output: bool = False) -> Json:
-    sizes = [_SIZE if size < 0 else {"const": size} for size in spec.shape]
-    shape = {**array(False, minItems=len(sizes)), "prefixItems": sizes} if sizes else array(False)
+    rank = len(spec.shape)
+    shape = {**array(_SIZE, minItems=rank, maxItems=rank), "examples": [[abs(size) for size in spec.shape]]}
+    if rank and not is_output:
+        shape["prefixItems"] = [_SIZE if size < 0 else {"const": size} for size in spec.shape]
     count = math.prod(spec.shape)
     is_counted = -1 not in spec.shape and count <= MOST_SHOWN and not is_output
     data = array(_element(spec.datatype), **({"minItems": count, "maxItems": count} if is_counted else {}))
@@ -67,7 +69,7 @@ def _nested(spec: TensorSpec) -> Json:
     is_short = abs(math.prod(spec.shape)) <= MOST_SHOWN
     for size in reversed(spec.shape):
         least = {"minItems": size} if is_short else {}
-        nested = array(nested, minItems=1) if size < 0 else array(nested, maxItems=size, **least)
+        nested = array(nested) if size < 0 else array(nested, maxItems=size, **least)
     return nested
 
 
