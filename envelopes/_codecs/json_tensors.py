@@ -101,11 +101,15 @@ def write_rows(outputs: Mapping[str, Tensor]) -> Any:
     return columns if len(outputs) == 1 else [dict(zip(columns, row)) for row in zip(*columns.values())]
 
 
-def with_listed_rows(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A tensor handler's list of objects is one JSON text. Where rows are wanted, its items are the rows."""
+def with_listed_rows(outputs: Mapping[str, Tensor], gives: Signature) -> dict[str, Tensor]:
+    """A tensor handler's list of objects is one JSON text. Where rows are wanted, its items are the rows.
+
+    A JSON tensor with an axis has its rows already, even if it has only one and that is a list. A document does not.
+    """
     listed = dict(outputs)
     for name, tensor in outputs.items():
-        if holds_json(tensor) and tensor.size == 1 and tensor.numpy().flat[0].startswith(b"["):
+        is_one_value = tensor.size == 1 and (gives.is_document or not tensor.shape)
+        if is_one_value and holds_json(tensor) and tensor.numpy().flat[0].startswith(b"["):
             items = json.loads(tensor.numpy().flat[0])
             listed[name] = json_tensor(name, items, (len(items),), nan_literals=True)
     return listed

@@ -40,7 +40,7 @@ def _json(outputs: Outputs[Tensor], model: Model) -> bytes:
 
 
 def _json_lines(outputs: Outputs[Tensor], model: Model) -> bytes:
-    listed = outputs if model.takes_rows else json_tensors.with_listed_rows(outputs)
+    listed = outputs if model.takes_rows else json_tensors.with_listed_rows(outputs, model.gives)
     if json_tensors.row_count(listed) is not None:
         rows = json_tensors.write_rows(listed)
     elif json_tensors.row_count(outputs) is not None:

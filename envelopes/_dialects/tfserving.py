@@ -59,7 +59,7 @@ def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
     key, instance_count = request.reply_options
     if instance_count is None:
         return Reply(write_json_with_nan({key: json_tensors.write_columns(outputs)}))
-    listed = outputs if model.takes_rows else json_tensors.with_listed_rows(outputs)
+    listed = outputs if model.takes_rows else json_tensors.with_listed_rows(outputs, model.gives)
     if json_tensors.row_count(listed) == instance_count:
         outputs = Outputs(listed)
     first = next(iter(outputs.values()), None)
