@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from envelopes._cli.connecting import header_option, timeout_option
+from envelopes._cli.connecting import Connection, connection_options
+from envelopes._cli.extras import require_extra
 from envelopes._cli.printing import echo, one_line_for
 
 if TYPE_CHECKING:
     from envelopes._client.input_files import InputFile
-    from envelopes._core.tensor import Tensor
-    from envelopes._schema.signature import Signature
+
+_CONCURRENCY = 4
 
 
 @click.command()
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
 @click.option("--url", default="http://127.0.0.1:8080", show_default=True, help="The server.")
 @click.option("--version", help="The model's version.  [default: the server's choice]")
 @click.option("--parameter", "-p", "assignments", multiple=True, metavar="KEY=VALUE", help="A request parameter.")
-@click.option("--output", "-o", metavar="FILE", help="Save the answer as .json, .npz, .npy or .csv.")
-@header_option
-@timeout_option
+@click.option("--output", "-o", metavar="FILE", help="Save the answer as .json, .jsonl, .csv, .parquet, .npz or .npy.")
+@click.option("--keep", multiple=True, metavar="COLUMN", help="A column to carry into the answer. Repeatable.")
+@click.option("--chunk-rows", type=click.IntRange(1), help="Rows in a request.  [default: by the model's speed]")
+@click.option("--concurrency", type=click.IntRange(1, 64), help=f"Requests in flight.  [default: {_CONCURRENCY}]")
+@connection_options
 def infer(
     model: str,
     files: tuple[str, ...],
@@ -37,43 +40,55 @@ def infer(
     version: str | None,
     assignments: tuple[str, ...],
     output: str | None,
-    headers: dict[str, str],
-    timeout: float,
+    keep: tuple[str, ...],
+    chunk_rows: int | None,
+    concurrency: int | None,
+    connection: Connection,
 ) -> None:
     """Send files to a model, and print its answer as JSON.
 
     A FILE is npy, npz, JSON, CSV, an image or text; - is standard input. Several files for one input are one batch.
+    One CSV, JSON lines or Parquet file, or one folder of images, may be of any size.
 
     \b
       envelopes infer m x=x.npy mask=mask.npy -o answer.npz
       envelopes infer resnet-50 cat.jpg dog.jpg
       envelopes infer sentiment --text "A fine film."
+      envelopes infer churn customers.csv --keep id -o scores.csv
     """
-    from envelopes._client import input_files, output_files
-    from envelopes._client.client import Client
+    from envelopes._cli.model_call import ModelCall
     from envelopes._client.errors import ClientError
+    from envelopes._client.input_files import name_and_path
+    from envelopes._client.scoring.sending import Sender
+    from envelopes._client.scoring.sources import source_kind
+    from envelopes._core.errors import EnvelopeError
 
-    with one_line_for(ClientError, ValueError):
+    with one_line_for(ClientError, EnvelopeError, ValueError):
         if "://" in model:
             raise ValueError("the first argument is the model's name; give the server's address with --url")
-        given = _opened(files, texts)
+        name, path = name_and_path(files[0] if files else "")
+        kind = source_kind(path) if len(files) == 1 and files[0] and not texts else None
+        asks_for_chunks = bool(keep or chunk_rows or concurrency)
+        if asks_for_chunks and kind is None and (len(files) != 1 or files[0] == "-" or path.exists()):
+            raise ValueError(
+                "--keep, --chunk-rows and --concurrency need one CSV, JSON lines or Parquet file, or one folder"
+            )
+        given = [] if kind else _opened(files, texts)
         parameters = dict(map(_parameter, assignments))
         target = Path(output).expanduser() if output else None
         if target and (target.is_dir() or not target.parent.is_dir()):
             raise ValueError(f"--output {target} must name a file in a folder that exists")
-        with Client(url, timeout=timeout, headers=headers) as client:
-            takes = client._takes(model, version)
-            if len(given) == 1 and input_files.is_own_json(given[0], takes) and not parameters:
-                content = client._post_json(model, version, given[0].body)
+        if any(one and one.suffix.lower() == ".parquet" for one in (path, target)):
+            require_extra("parquet", "Parquet", "pyarrow")
+        with connection.client(url) as client:
+            call = ModelCall(client, model, version, parameters, client._takes(model, version), target)
+            if kind is None:
+                call.send_whole(given)
             else:
-                inputs = input_files.read_inputs(given, takes)
-                answer = client._infer(model, version, _batched(inputs.tensors, takes), inputs.parameters | parameters)
-                content = output_files.file_content(answer, target) if target else output_files.as_json(answer).encode()
+                sender = Sender(call.infer, chunk_rows, concurrency or _CONCURRENCY, connection.timeout)
+                call.send_table(files[0], kind(path, name, call.takes, keep), sender, asks_for_chunks)
         if target:
-            target.write_bytes(content)
             echo(f"Saved {target}", err=True)
-        else:
-            echo(*content.decode(errors="replace").rstrip("\n").split("\n"))
 
 
 def _opened(files: tuple[str, ...], texts: tuple[str, ...]) -> list[InputFile]:
@@ -99,24 +114,3 @@ def _parameter(assignment: str) -> tuple[str, Any]:
     except ValueError:
         return key, text
     return key, value if isinstance(value, (bool, int, float, str)) else text
-
-
-def _batched(given: dict[str, list[Tensor]], takes: Signature) -> list[Tensor]:
-    """The parts of each input joined on axis 0, in the model's datatypes: numpy saves FP64 unless told otherwise."""
-    import numpy as np
-
-    from envelopes._core.tensor import Tensor, with_array
-
-    tensors = []
-    for name, parts in given.items():
-        try:
-            parts = [Tensor(name, part, None, takes.datatype_of(name)) for part in parts]
-        except ValueError as error:
-            raise ValueError(f"input {name!r}: {error}; the model expects {takes.by_name[name]}") from None
-        if len(parts) > 1:
-            if len({(part.datatype, part.shape[1:]) for part in parts}) > 1 or not all(part.shape for part in parts):
-                shapes = ", ".join(f"{part.datatype} {list(part.shape)}" for part in parts)
-                raise ValueError(f"the files for input {name!r} do not make one batch ({shapes}); send them one by one")
-            parts = [with_array(parts[0], np.concatenate([part.numpy() for part in parts]))]
-        tensors.append(parts[0])
-    return tensors

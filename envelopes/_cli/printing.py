@@ -25,20 +25,22 @@ def echo(*lines: str, err: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def one_line_for(*mistakes: type[Exception]) -> Iterator[None]:
+def one_line_for(*mistakes: type[Exception], exit_code: int = 1) -> Iterator[None]:
     """Reports `mistakes`, and failures of the file system, without a traceback."""
     try:
         yield
     except BrokenPipeError:
         raise  # click ends quietly, as after `| head`
     except OSError as error:
-        raise _one_line(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from None
+        raise _one_line(f"{error.filename}: {error.strerror}" if error.filename else str(error), exit_code) from None
     except mistakes as error:
-        raise _one_line(str(error)) from None
+        raise _one_line(str(error), exit_code) from None
 
 
-def _one_line(text: str) -> click.ClickException:
-    return click.ClickException(printable(" ".join(text.splitlines())))
+def _one_line(text: str, exit_code: int) -> click.ClickException:
+    error = click.ClickException(printable(" ".join(text.splitlines())))
+    error.exit_code = exit_code  # type: ignore[misc,unused-ignore]
+    return error
 
 
 def _is_control(character: str) -> bool:

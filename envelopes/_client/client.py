@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from envelopes._client.errors import ClientError
-from envelopes._client.inputs import input_tensor, is_untyped, request_body
-from envelopes._client.transport import Transport, checked, document_of, path_of
-from envelopes._codecs import v2
-from envelopes._codecs.json_tensors import lone_input_name
+from envelopes._client.addresses import parse_address, predictions_path, server_root, v2_path
+from envelopes._client.answers import EVENT_STREAM, arrays_of, read_outputs, read_stream
+from envelopes._client.errors import CertificateError, ClientError
+from envelopes._client.inputs import input_tensors, needs_schema, request_body
+from envelopes._client.tls import FilePath, checked_tls
+from envelopes._client.transport import Transport, checked, document_of, message_of
 from envelopes._core.datatypes import Array
-from envelopes._core.errors import RequestError
-from envelopes._core.messages import EMPTY, JSON_HEADERS, Message
+from envelopes._core.messages import EMPTY, JSON_HEADERS
 from envelopes._core.tensor import NO_PARAMETERS, Outputs, Parameters, Tensor
 from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._schema.schema import Schema
@@ -33,6 +33,9 @@ class Client:
     """`timeout` is in seconds, for the connection and for each wait on the answer. `headers` go with every request.
 
     Tensors travel in binary where the server has that extension; `binary` overrides what the server says.
+
+    `api_key` is sent as a bearer token. `verify` names the PEM file of the CA to trust. For mutual TLS, `cert` is a
+    PEM file with a certificate and its private key, or a pair of files.
     """
 
     def __init__(
@@ -42,8 +45,13 @@ class Client:
         timeout: float | None = 60,
         headers: Mapping[str, str] | None = None,
         binary: bool | None = None,
+        api_key: str | None = None,
+        verify: bool | FilePath = True,
+        cert: FilePath | tuple[FilePath, FilePath] | None = None,
     ) -> None:
-        self._transport = Transport(url, timeout, headers or EMPTY)
+        tls = checked_tls(verify, cert)
+        address = server_root(parse_address(url, tls.default_scheme))
+        self._transport = Transport(address, timeout, headers or EMPTY, api_key, tls)
         self._binary = binary
 
     def infer(
@@ -60,10 +68,29 @@ class Client:
 
         `inputs` maps names to arrays, torch tensors, strings, bytes or lists. A model's only input needs no name.
         """
-        wanted = [outputs] if isinstance(outputs, str) else outputs or ()
         tensors = self._tensors(model, version, inputs)
-        answer = self._infer(model, version, tensors, parameters or NO_PARAMETERS, wanted, request_id)
-        return Outputs({name: tensor.numpy() for name, tensor in answer.items()}, answer.parameters)
+        return arrays_of(self._infer(model, version, tensors, parameters or NO_PARAMETERS, outputs or (), request_id))
+
+    def stream(
+        self,
+        model: str,
+        inputs: Any,
+        *,
+        version: str | int | None = None,
+        outputs: Sequence[str] | None = None,
+        parameters: Parameters | None = None,
+        request_id: str | None = None,
+    ) -> Generator[Any, None, None]:
+        """As `infer`, but gives each piece that the model yields, as it arrives. A row handler's chunks are `bytes`.
+
+        The request is sent at once. Closing the iterator, or dropping it, hangs up.
+        """
+        tensors = self._tensors(model, version, inputs)
+        path, body, headers = self._request(
+            model, version, tensors, parameters or NO_PARAMETERS, outputs or (), request_id
+        )
+        response = checked(self._transport.send(path, body, {**headers, "accept": EVENT_STREAM}, stream=True))
+        return read_stream(response, self._transport.chunks(response), model)
 
     def is_live(self) -> bool:
         """Whether the server answers. False, rather than an error, if it cannot be reached."""
@@ -79,7 +106,7 @@ class Client:
         """Whether the server, or one model on it, can serve. False if the server cannot be reached."""
         try:
             if not self._server.is_plain_torchserve:
-                return self._is_healthy("/v2/health/ready" if model is None else _v2_path(model, version) + "/ready")
+                return self._is_healthy("/v2/health/ready" if model is None else v2_path(model, version) + "/ready")
             if model is None:
                 return self._is_healthy("/ping")
             self.metadata(model, version)
@@ -90,11 +117,11 @@ class Client:
     def metadata(self, model: str | None = None, version: str | int | None = None) -> dict[str, Any]:
         """The v2 metadata of a model, or of the server."""
         if not self._server.is_plain_torchserve:
-            return dict(self._json("/v2" if model is None else _v2_path(model, version), dict))
+            return dict(self._json("/v2" if model is None else v2_path(model, version), dict))
         if model is None:
             return {"name": "torchserve", "version": "", "extensions": [_BINARY_EXTENSION]}
         query = {**JSON_HEADERS, "describe": "True", DIALECT_HEADER: SCHEMA_QUERY}
-        response = checked(self._transport.send(_predictions_path(model, version), b"{}", query))
+        response = checked(self._transport.send(predictions_path(model, version), b"{}", query))
         if response.headers.get(DIALECT_HEADER) != SCHEMA_QUERY:
             raise ClientError(response.status_code, f"{model!r} runs behind no envelope, so it has no metadata")
         return Schema.from_json(response.content).v2_metadata(model, [] if version is None else [str(version)])
@@ -146,11 +173,7 @@ class Client:
         return Signature(tuple(TensorSpec(one["name"], one["datatype"], tuple(one["shape"])) for one in entries))
 
     def _tensors(self, model: str, version: str | int | None, inputs: Any) -> list[Tensor]:
-        is_named = isinstance(inputs, Mapping) or hasattr(inputs, "columns")  # a DataFrame is its columns
-        needs_metadata = not is_named or any(is_untyped(value) for _, value in inputs.items())
-        takes = self._takes(model, version) if needs_metadata else Signature()
-        named = inputs.items() if is_named else [(lone_input_name(takes), inputs)]
-        return [input_tensor(str(name), value, takes.datatype_of(name)) for name, value in named]
+        return input_tensors(inputs, self._takes(model, version) if needs_schema(inputs) else Signature())
 
     def _infer(
         self,
@@ -161,23 +184,30 @@ class Client:
         outputs: Sequence[str] = (),
         request_id: str | None = None,
     ) -> Outputs[Tensor]:
+        request = self._request(model, version, tensors, parameters, outputs, request_id)
+        response = checked(self._transport.send(*request))
+        return read_outputs(message_of(response, response.content), model)
+
+    def _request(
+        self,
+        model: str,
+        version: str | int | None,
+        tensors: Sequence[Tensor],
+        parameters: Parameters,
+        outputs: Sequence[str],
+        request_id: str | None,
+    ) -> tuple[str, bytes, Mapping[str, str]]:
         server = self._server
         binary = server.takes_binary if self._binary is None else self._binary
-        body, headers = request_body(tensors, binary, request_id, parameters, outputs)
-        path = _v2_path(model, version) + "/infer"
+        wanted = [outputs] if isinstance(outputs, str) else outputs
+        body, headers = request_body(tensors, binary, request_id, parameters, wanted)
         if server.is_plain_torchserve and version is not None:  # its /v2 route knows no versions
-            path, headers = _predictions_path(model, version), {**headers, DIALECT_HEADER: "oip"}
-        response = checked(self._transport.send(path, body, headers))
-        lowered = {name.lower(): value for name, value in response.headers.items()}
-        try:
-            # The copy is what makes the arrays writable.
-            return v2.read_response(Message(bytearray(response.content), lowered)).outputs
-        except RequestError as error:
-            raise ClientError(response.status_code, f"the answer of {model!r} is not KServe v2: {error}") from None
+            return predictions_path(model, version), body, {**headers, DIALECT_HEADER: "oip"}
+        return v2_path(model, version) + "/infer", body, headers
 
     def _post_json(self, model: str, version: str | int | None, body: bytes) -> bytes:
         """Sends a JSON document that is no tensors to TorchServe's own route."""
-        return checked(self._transport.send(_predictions_path(model, version), body, JSON_HEADERS)).content
+        return checked(self._transport.send(predictions_path(model, version), body, JSON_HEADERS)).content
 
     def _is_healthy(self, path: str) -> bool:
         document = document_of(checked(self._transport.send(path)))
@@ -191,16 +221,8 @@ class Client:
         return document
 
 
-def _v2_path(model: str, version: str | int | None) -> str:
-    return path_of("v2", "models", model, *([] if version is None else ["versions", str(version)]))
-
-
-def _predictions_path(model: str, version: str | int | None) -> str:
-    return path_of("predictions", model, *([] if version is None else [str(version)]))
-
-
 def _false_unless_refused(error: ClientError) -> bool:
-    """A wrong token says nothing about health, and would keep whoever waits for it waiting for ever."""
-    if error.status in (401, 403) or "Token Authorization" in error.message:
+    """A wrong key or certificate says nothing about health, and would keep whoever waits for it waiting for ever."""
+    if isinstance(error, CertificateError) or error.status in (401, 403) or "Token Authorization" in error.message:
         raise error
     return False

@@ -1,4 +1,4 @@
-"""The one error that a call to a server raises."""
+"""What a call to a server raises."""
 
 from __future__ import annotations
 
@@ -13,3 +13,7 @@ class ClientError(Exception):
 
     def __str__(self) -> str:
         return self.message if self.status is None else f"the server answered {self.status}: {self.message}"
+
+
+class CertificateError(ClientError):
+    """One side does not trust the other's certificate, which no waiting will mend."""

@@ -31,7 +31,10 @@ _MEDIA_TYPES = {
     **dict.fromkeys((".jsonl", ".ndjson"), JSON_LINES_TYPES[0]),
     **dict.fromkeys((".csv", ".tsv"), "text/csv"),
     **dict.fromkeys((".txt", ".md"), "text/plain"),
-    ".webp": "image/webp",  # mimetypes learns it in Python 3.13
+    # Older Pythons' mimetypes lacks these.
+    ".webp": "image/webp",
+    ".flac": "audio/flac",
+    ".ogg": "audio/ogg",
 }
 _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle")
 _TEXT_TYPES = (JSON, JSON_LINES_TYPES[0], "text/csv", "text/plain")
@@ -49,22 +52,28 @@ class Inputs(NamedTuple):
     parameters: dict[str, Any]
 
 
-def open_input(argument: str) -> InputFile:
+def name_and_path(argument: str) -> tuple[str | None, Path]:
     """`argument` is FILE or NAME=FILE."""
     name, _, rest = argument.partition("=")
     is_named = bool(name and rest) and not Path(argument).exists()
-    path = Path(rest if is_named else argument).expanduser()
+    return name if is_named else None, Path(rest if is_named else argument).expanduser()
+
+
+def open_input(argument: str) -> InputFile:
+    name, path = name_and_path(argument)
     if not path.exists() or path.is_dir():
         raise RequestError(f"{path} is a folder; give a file in it" if path.exists() else f"there is no file {path}")
     if path.suffix.lower() in _PICKLE_SUFFIXES:
         raise RequestError(f"{path} is a pickle, which is never loaded; save it with numpy.save or numpy.savez")
-    return from_bytes(str(path), name if is_named else None, path.read_bytes())
+    if path.suffix.lower() == ".parquet":
+        raise RequestError(f"{path} is Parquet, which only `envelopes infer` reads, and only as its one file")
+    return from_bytes(str(path), name, path.read_bytes())
 
 
 def from_bytes(label: str, name: str | None, body: bytes) -> InputFile:
     if not body:
         raise RequestError(f"{label} is empty")
-    media_type = _media_type(label, body)
+    media_type = media_type_of(label, body)
     if media_type in _TEXT_TYPES:
         is_utf16 = body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
@@ -94,10 +103,9 @@ def read_inputs(files: Sequence[InputFile], takes: Signature) -> Inputs:
     inputs = Inputs({}, {})
     for file in with_names(files, list(takes.by_name)):
         name = file.name
-        if name and takes.specs and name not in takes.by_name:
-            raise RequestError(f"input {name!r} is unknown; the model expects {takes}")
+        own_takes = narrowed(takes, name)
         try:
-            request = _read(file, _narrowed(takes, name))
+            request = _read(file, own_takes)
         except RequestError as error:
             raise RequestError(f"{file.label}: {error}") from None
         if name and len(request.inputs) > 1:
@@ -118,13 +126,12 @@ def with_names(files: Sequence[InputFile], names: Sequence[str]) -> Sequence[Inp
     return [file._replace(name=name) for file, name in zip(files, stems if set(stems) == set(names) else names)]
 
 
-def _media_type(label: str, body: bytes) -> str:
+def media_type_of(label: str, body: bytes) -> str:
     if body.startswith(npy.NPY_MAGIC):
         return NPY_TYPES[0]
     suffix = Path(label).suffix.lower()
-    guessed = mimetypes.guess_type(f"file{suffix}")[0] or ""
-    if suffix in _MEDIA_TYPES or guessed.startswith(("image/", "audio/", "video/")):
-        return _MEDIA_TYPES.get(suffix, guessed)
+    if suffix in _MEDIA_TYPES or is_media(label):
+        return _type_by_suffix(suffix)
     try:
         text = body.decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -137,12 +144,23 @@ def _media_type(label: str, body: bytes) -> str:
         return "text/plain"
 
 
+def is_media(file_name: str) -> bool:
+    return _type_by_suffix(Path(file_name).suffix.lower()).startswith(("image/", "audio/", "video/"))
+
+
+def _type_by_suffix(suffix: str) -> str:
+    return _MEDIA_TYPES.get(suffix) or mimetypes.guess_type(f"file{suffix}")[0] or ""
+
+
 def _has_names(file: InputFile) -> bool:
     return file.media_type == NPZ or (file.media_type == JSON and file.body.lstrip().startswith(b"{"))
 
 
-def _narrowed(takes: Signature, name: str | None) -> Signature:
+def narrowed(takes: Signature, name: str | None) -> Signature:
+    """What a file must hold that was given for the input `name`, or with no name."""
     if name is not None:
+        if takes.specs and name not in takes.by_name:
+            raise RequestError(f"input {name!r} is unknown; the model expects {takes}")
         takes = Signature(tuple(spec for spec in takes.specs if spec.name == name))
     if [(spec.datatype, spec.shape) for spec in takes.specs] == [("BYTES", (-1,))] and not takes.sample_kind:
         return dataclasses.replace(takes, sample_kind="table")  # so a CSV's header is not taken for a text

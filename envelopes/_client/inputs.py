@@ -8,29 +8,22 @@ from typing import Any
 import numpy as np
 
 from envelopes._codecs import v2
-from envelopes._core.datatypes import DTYPES, FLOATS
-from envelopes._core.tensor import Parameters, Tensor, arrived_as_text, trusted_tensor
+from envelopes._codecs.json_tensors import lone_input_name
+from envelopes._core.datatypes import DTYPES, FLOATS, Misfit, convert
+from envelopes._core.tensor import Parameters, Tensor, arrived_as_text, trusted_tensor, with_array
+from envelopes._schema.signature import Signature
+from envelopes._schema.spec import TensorSpec
 
 
-def is_untyped(value: Any) -> bool:
-    """Whether `value` is Python's own numbers, which say nothing of their datatype."""
-    return type(_first_element(value)) in (int, float) or (isinstance(value, (list, tuple)) and not value)
+def needs_schema(inputs: Any) -> bool:
+    return not isinstance(inputs, Mapping) or any(map(_is_untyped, inputs.values()))
 
 
-def input_tensor(name: str, value: Any, declared: str | None) -> Tensor:
-    """`declared` is the model's datatype for this input. Only untyped numbers are converted to it."""
-    try:
-        tensor = Tensor(name, bytes(value) if isinstance(value, bytearray) else value)
-        if is_untyped(value):
-            natural = "FP32" if tensor.datatype == "FP64" else None
-            return Tensor(
-                name, value if declared == "BYTES" else tensor, None, declared if declared in DTYPES else natural
-            )
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"input {name!r}, a {type(value).__name__}, cannot be sent: {error}") from None
-    if tensor.datatype == "BYTES" and isinstance(_first_element(value), str):
-        return trusted_tensor(name, tensor.numpy(), "BYTES", is_text=True)
-    return tensor
+def input_tensors(inputs: Any, takes: Signature) -> list[Tensor]:
+    if hasattr(inputs, "columns"):
+        return [_column_tensor(str(name), column, takes.by_name.get(str(name))) for name, column in inputs.items()]
+    named = inputs.items() if isinstance(inputs, Mapping) else [(lone_input_name(takes), inputs)]
+    return [_input_tensor(str(name), value, takes.datatype_of(name)) for name, value in named]
 
 
 def request_body(
@@ -44,6 +37,53 @@ def request_body(
         # A row handler gets `str` from JSON and `bytes` from binary, and must get what its caller gave.
         binary, parameters = False, {**parameters, "binary_data_output": True}
     return v2.write_request(tensors, binary=binary, request_id=request_id, parameters=parameters, outputs=outputs)
+
+
+def _is_untyped(value: Any) -> bool:
+    """Whether `value` is Python's own numbers, which say nothing of their datatype."""
+    return type(_first_element(value)) in (int, float) or (isinstance(value, (list, tuple)) and not value)
+
+
+def _input_tensor(name: str, value: Any, declared: str | None) -> Tensor:
+    """`declared` is the model's datatype for this input. Only untyped numbers are converted to it."""
+    try:
+        tensor = Tensor(name, bytes(value) if isinstance(value, bytearray) else value)
+        if _is_untyped(value):
+            natural = "FP32" if tensor.datatype == "FP64" else None
+            return Tensor(
+                name, value if declared == "BYTES" else tensor, None, declared if declared in DTYPES else natural
+            )
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"input {name!r}, a {type(value).__name__}, cannot be sent: {error}") from None
+    if tensor.datatype == "BYTES" and isinstance(_first_element(value), str):
+        return trusted_tensor(name, tensor.numpy(), "BYTES", is_text=True)
+    return tensor
+
+
+def _column_tensor(name: str, column: Any, spec: TensorSpec | None) -> Tensor:
+    """A DataFrame's dtypes are pandas' choice rather than the caller's, so a column takes the model's datatype.
+
+    As in CSV, a missing number is NaN and a missing text is empty.
+    """
+    declared = spec.datatype if spec and not spec.is_opaque else None
+    is_missing = np.asarray(column.isna())
+    present = column[~is_missing].infer_objects()
+    values = present.to_numpy(getattr(present.dtype, "numpy_dtype", None))
+    if values.dtype.kind == "O" or (declared == "BYTES" and not values.size):
+        values = column.to_numpy(object, copy=True)
+        values[is_missing] = "" if declared in (None, "BYTES") else None
+        if values.size and isinstance(values[0], (list, np.ndarray)):
+            values = values.tolist()
+    elif declared == "BYTES":
+        raise ValueError(f"column {name!r} holds {values.dtype}, but the model takes text; read it with dtype=str")
+    elif is_missing.any():
+        values = column.to_numpy(values.dtype if values.dtype.kind == "f" else np.float64, na_value=np.nan)
+    tensor = _input_tensor(name, values, declared)
+    try:
+        array = convert(tensor.numpy(), declared or tensor.datatype)
+    except Misfit as problem:
+        raise ValueError(f"column {name!r} cannot be sent: {problem}; the model expects {spec}") from None
+    return with_array(tensor, array[:, None] if spec and array.ndim == 1 and spec.shape[1:] == (1,) else array)
 
 
 def _first_element(value: Any) -> Any:

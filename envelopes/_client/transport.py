@@ -3,61 +3,97 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import socket
+from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import quote, urlsplit, urlunsplit
+from urllib.parse import SplitResult
 
 import requests
 
-from envelopes._client.errors import ClientError
-from envelopes._core.errors import quote as quoted
-from envelopes._core.messages import EMPTY
+from envelopes._client.addresses import without_secrets
+from envelopes._client.errors import CertificateError, ClientError
+from envelopes._client.tls import Tls, certificate_fault, tls_advice
+from envelopes._core.errors import quote
+from envelopes._core.messages import EMPTY, Message
 
 _MAX_FOREIGN_MESSAGE = 300
 
 
 class Transport:
-    def __init__(self, url: str, timeout: float | None, headers: Mapping[str, str]) -> None:
-        self._base, self.url = _base_urls(url)
-        self._timeout = timeout
+    def __init__(
+        self, address: SplitResult, timeout: float | None, headers: Mapping[str, str], api_key: str | None, tls: Tls
+    ) -> None:
+        self.url = without_secrets(address)
+        if tls.is_set and address.scheme != "https":
+            raise ValueError(f"{self.url} does not use TLS, so no certificate would be checked or sent; write https://")
+        self._address, self._timeout, self._tls = address, timeout, tls
         self._session = requests.Session()
         self._session.headers.update(headers)
         # Triton would gzip every answer, which takes far longer than sending it.
         self._session.headers["accept-encoding"] = "identity"
+        if api_key is not None:
+            if "authorization" in self._session.headers or address.username:
+                raise ValueError("give only one of an API key, an Authorization header and a password in the address")
+            self._session.headers["authorization"] = f"Bearer {_checked_key(api_key)}"
+        if "authorization" in self._session.headers and not address.username:
+            self._session.auth = lambda request: request  # or else an entry in ~/.netrc would replace that header
 
-    def send(self, path: str, body: bytes | None = None, headers: Mapping[str, str] = EMPTY) -> requests.Response:
-        """A GET, or a POST of `body`. Raises only if no answer comes."""
+    def send(
+        self, path: str, body: bytes | None = None, headers: Mapping[str, str] = EMPTY, *, stream: bool = False
+    ) -> requests.Response:
+        """A GET, or a POST of `body`. Raises only if no answer comes. With `stream`, `chunks` reads a good answer."""
         try:
-            # A redirect would turn a POST into a GET, and send the caller's headers elsewhere.
             response = self._session.request(
                 "GET" if body is None else "POST",
-                self._base + path,
+                self._address._replace(path=self._address.path + path).geturl(),
                 data=body,
                 headers=dict(headers),
                 timeout=self._timeout,
-                allow_redirects=False,
+                allow_redirects=False,  # one would turn a POST into a GET, and send the caller's headers elsewhere
+                stream=stream,
+                verify=self._tls.verify,  # set on the session, it would lose to REQUESTS_CA_BUNDLE
+                cert=self._tls.cert,
             )
+            if response.status_code >= 300:
+                response.content  # noqa: B018, which reads it
         except requests.RequestException as error:
-            cause = _first_cause(error)
-            if isinstance(error, requests.Timeout) or isinstance(cause, TimeoutError):
-                raise ClientError(None, f"{self.url} did not answer within the timeout of {self._timeout} s") from error
-            reason = getattr(cause, "strerror", None) or f"{type(cause).__name__}: {quoted(str(cause))}"
-            advice = "check that the server runs, and that this is its HTTP port"
-            raise ClientError(None, f"no answer from {self.url} ({reason}); {advice}") from error
+            raise self._no_answer(error) from error
         if response.status_code >= 500:
             # uvicorn, under MLServer and KServe, drops the connection unannounced, which fails the next call.
             self._session.close()
         return response
 
+    def chunks(self, response: requests.Response) -> Iterator[bytes]:
+        """The body as it arrives."""
+        try:
+            yield from response.iter_content(None)
+        except requests.RequestException as error:
+            is_late = _is_timeout(error)
+            raise self._timed_out() if is_late else ClientError(None, f"{self.url} broke off its answer") from error
+
     def close(self) -> None:
         self._session.close()
 
+    def _no_answer(self, error: requests.RequestException) -> ClientError:
+        if _is_timeout(error):
+            return self._timed_out()
+        cause = _first_cause(error)
+        if fault := certificate_fault(cause, self.url):
+            return CertificateError(None, fault)
+        reason = getattr(cause, "strerror", None) or f"{type(cause).__name__}: {quote(str(cause))}"
+        advice = [
+            "check that the server runs, and that this is its HTTP port",
+            tls_advice(cause, self._address.scheme == "https"),
+        ]
+        return ClientError(None, f"no answer from {self.url} ({reason}); {'; '.join(filter(None, advice))}")
 
-def path_of(*segments: str) -> str:
-    for segment in segments:
-        if segment in ("", ".", ".."):
-            raise ValueError(f"{segment!r} is not a model's name or version")
-    return "".join(f"/{quote(segment, safe='')}" for segment in segments)
+    def _timed_out(self) -> ClientError:
+        return ClientError(None, f"{self.url} did not answer within the timeout of {self._timeout} s")
+
+
+def message_of(response: requests.Response, body: bytes) -> Message:
+    """The copy of the body is what makes the arrays that are read from it writable."""
+    return Message(bytearray(body), {name.lower(): value for name, value in response.headers.items()})
 
 
 def document_of(response: requests.Response) -> Any:
@@ -70,11 +106,11 @@ def document_of(response: requests.Response) -> Any:
 
 def checked(response: requests.Response) -> requests.Response:
     if response.status_code >= 300:
-        raise ClientError(response.status_code, _message(response))
+        raise ClientError(response.status_code, error_text(response))
     return response
 
 
-def _message(response: requests.Response) -> str:
+def error_text(response: requests.Response) -> str:
     if response.is_redirect:
         return f"it has moved to {response.headers['location']}; use that address"
     document = document_of(response)
@@ -84,28 +120,18 @@ def _message(response: requests.Response) -> str:
     return " ".join(response.content[:_MAX_FOREIGN_MESSAGE].decode(errors="replace").split()) or response.reason
 
 
-def _base_urls(url: str) -> tuple[str, str]:
-    """The URL to call, and the same without a password, for messages."""
-    text = str(url).strip()
-    try:
-        parts = urlsplit(text if "://" in text else f"http://{text}")
-        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in parts.netloc
-    except ValueError:
-        is_usable = False
-    if not is_usable or parts.query or text.isdigit():  # a bare port would be read as a host's number
-        raise ValueError(f"{text.rpartition('@')[2]!r} is not a server's address, such as http://localhost:8080")
-    # People paste the address of a route. What stands before /v2 is a proxy's prefix, and is kept.
-    path = f"{parts.path.rstrip('/')}/"
-    for route in ("/v2/models/", "/v2/health/", "/predictions/"):
-        path = path.partition(route)[0]
-    path = path.rstrip("/").removesuffix("/v2")
-    with_password, without = (
-        urlunsplit((parts.scheme, host, path, "", "")) for host in (parts.netloc, parts.netloc.rpartition("@")[2])
-    )
-    return with_password, without
+def _checked_key(api_key: str) -> str:
+    key = api_key.strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise ValueError("an API key is one line of ASCII, and is not empty")
+    return key
+
+
+def _is_timeout(error: requests.RequestException) -> bool:
+    return isinstance(error, requests.Timeout) or isinstance(_first_cause(error), (TimeoutError, socket.timeout))
 
 
 def _first_cause(error: BaseException) -> BaseException:
-    while (cause := error.__cause__ or error.__context__) is not None:
-        error = cause
-    return error
+    """urllib3 keeps some causes only among an exception's arguments."""
+    causes = (error.__cause__, error.__context__, *error.args)
+    return next((_first_cause(one) for one in causes if isinstance(one, BaseException)), error)

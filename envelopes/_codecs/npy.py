@@ -81,7 +81,7 @@ def read_npz(body: bytes | bytearray, limits: Settings) -> dict[str, Tensor]:
 
 def write_npy(tensor: Tensor) -> bytes:
     file = io.BytesIO()
-    np.lib.format.write_array(file, _storable(tensor), allow_pickle=False)
+    np.lib.format.write_array(file, storable(tensor), allow_pickle=False)
     return file.getvalue()
 
 
@@ -125,7 +125,7 @@ def _extracted(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytearray:
     return data
 
 
-def _storable(tensor: Tensor) -> Array:
+def storable(tensor: Tensor) -> Array:
     array = tensor.numpy()
     if tensor.datatype not in DTYPES:
         raise NotAcceptable(f"output {quote(tensor.name)} is {tensor.datatype}, which npy cannot hold")

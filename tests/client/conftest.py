@@ -1,4 +1,4 @@
-"""One TorchServe for all these tests, called directly and through the gateway."""
+"""One TorchServe, called directly and through the gateway, and one native server for tables and streams."""
 
 import shlex
 from pathlib import Path
@@ -7,8 +7,9 @@ import pytest
 from packing.tools import succeeds
 from support.gateway import gateway
 from support.manual import blocks
-from support.rig import together, torchserve
+from support.rig import archive, together, torchserve
 
+HANDLERS = Path(__file__).parent / "handlers"
 ECHO = """
 import envelopes
 
@@ -84,7 +85,9 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def plain(project):
-    with torchserve({}, store=project / "store", wait=["m", "rows", "translated", "echo/1", "echo/2"]) as server:
+    streaming = {name: {"handler": HANDLERS / f"{name}.py"} for name in ("words", "chunks")}
+    wait = ["m", "rows", "translated", "echo/1", "echo/2", *streaming]
+    with torchserve(streaming, store=project / "store", wait=wait) as server:
         yield server
 
 
@@ -92,6 +95,27 @@ def plain(project):
 def fronted(plain):
     with gateway(None, "--attach", plain.url, plain.management) as server:
         yield server
+
+
+@pytest.fixture(scope="package")
+def native(tmp_path_factory):
+    def takes(**inputs):
+        specs = [{"name": name, "datatype": kind, "shape": [-1, *rest]} for name, (kind, *rest) in inputs.items()]
+        return {"envelope": {"inputs": specs}}
+
+    store = tmp_path_factory.mktemp("native")
+    models = {
+        "twice": takes(x=["INT64"]),
+        "matrix": takes(x=["FP32", 2]),
+        "shop": takes(id=["FP64"], zip=["BYTES"], price=["FP32"], count=["INT32", 1]),
+        "sizes": takes(file=["BYTES"]),
+        "any": None,
+    }
+    together(*(lambda one=one: archive(store, one[0], HANDLERS / "tables.py", one[1]) for one in models.items()))
+    for name in ("words", "chunks"):
+        archive(store, name, HANDLERS / f"{name}.py")
+    with gateway(store) as server:
+        yield server.url
 
 
 @pytest.fixture(params=["plain", "fronted"])

@@ -1,5 +1,7 @@
 """`Client` against a real TorchServe, with and without the gateway."""
 
+import io
+
 import numpy as np
 import pandas
 import pytest
@@ -15,7 +17,9 @@ pytestmark = pytest.mark.server
 
 
 def test_the_manuals_example(url):
-    for code in blocks("docs/client.md", "python"):
+    examples = blocks("docs/client.md", "python")
+    assert examples
+    for code in examples:
         exec(code.replace("http://127.0.0.1:8080", url), {})
 
 
@@ -104,3 +108,32 @@ def test_health(url):
 def test_a_translator_from_another_folder_came_along_in_the_archive(plain):
     headers = {"content-type": "text/x-dashes"}
     assert requests.post(f"{plain.url}/predictions/translated", "3-4", headers=headers, timeout=60).text == "6-8"
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype_backend": "numpy_nullable"}, {"dtype_backend": "pyarrow"}], ids=str)
+def test_a_dataframe_gets_the_answer_that_its_csv_does(native, options):
+    text = "id,zip,price,count\n123456789,01234,NA,1\n,,2.5,2\n"
+    headers = {"content-type": "text/csv", "accept": "application/json"}
+    expected = requests.post(f"{native}/predictions/shop", text, headers=headers, timeout=60).json()
+    assert expected == {"id": [123456789, None], "zip": ["01234", ""], "price": [None, 2.5], "count": [[1], [2]]}
+    table = pandas.read_csv(io.StringIO(text), dtype={"zip": str}, **options)
+    found = Client(native).infer("shop", table)
+    assert found.pop("zip").tolist() == [b"01234", b""]
+    for name, array in found.items():
+        np.testing.assert_array_equal(array, np.array(expected[name], float))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"zip": [1234]}, "read it with dtype=str"),
+        ({"count": [1.5]}, "not a whole number"),
+        ({"count": pandas.array([None], "Int64")}, "not a whole number"),
+        ({"count": [2**40]}, "overflows INT32"),
+        ({"price": ["free"]}, "BYTES cannot be converted to FP32"),
+        ({"price": pandas.to_datetime(["2020-01-01"])}, "no datatype for datetime"),
+    ],
+)
+def test_a_column_that_would_change_is_refused(native, change, words):
+    with pytest.raises(ValueError, match=words):
+        Client(native).infer("shop", pandas.DataFrame({"id": [1], "zip": ["1"], "price": [1], "count": [1]} | change))

@@ -118,7 +118,7 @@ def test_inspect_shows_a_server_as_it_shows_the_archive(project, plain, fronted)
     (stored,) = json.loads(succeeds("inspect", project / "store/translated.mar", "--json"))
     (direct,) = json.loads(succeeds("inspect", plain.url.removeprefix("http://"), "translated", "--json"))
     listed = {one["name"]: one for one in json.loads(succeeds("inspect", fronted.url, "--json"))}
-    assert list(listed) == ["echo", "m", "rows", "translated"]
+    assert list(listed) == ["chunks", "echo", "m", "rows", "translated", "words"]
     assert stored["inputs"] == direct["inputs"] == listed["translated"]["inputs"] != []
     assert "name the model after the address" in fails("inspect", plain.url)
 

@@ -1,0 +1,116 @@
+"""What `envelopes infer` does once its arguments are checked: sends the files, and saves or prints the answer."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import signal
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import click
+import numpy as np
+
+from envelopes._cli.printing import echo, printable
+from envelopes._cli.scoring import fixes_row_count, is_best_whole, may_go_whole, score
+from envelopes._client.client import Client
+from envelopes._client.errors import ClientError
+from envelopes._client.input_files import InputFile, is_own_json, open_input, read_inputs
+from envelopes._client.saving.targets import whole_or_absent, writing
+from envelopes._client.scoring.sending import FAULTS_OF_ROWS, NotByRows, Sender
+from envelopes._client.scoring.sources import Source
+from envelopes._core.errors import RequestError
+from envelopes._core.tensor import Outputs, Tensor, with_array
+from envelopes._schema.signature import Signature
+
+_PRINTED_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    client: Client
+    model: str
+    version: str | None
+    parameters: dict[str, Any]
+    takes: Signature
+    target: Path | None
+
+    def infer(self, tensors: Sequence[Tensor]) -> Outputs[Tensor]:
+        return self.client._infer(self.model, self.version, tensors, self.parameters)
+
+    def send_whole(self, files: Sequence[InputFile]) -> None:
+        with self._output() as file:
+            if len(files) == 1 and is_own_json(files[0], self.takes) and not self.parameters:
+                file.write(self.client._post_json(self.model, self.version, files[0].body))
+                return
+            inputs = read_inputs(files, self.takes)
+            tensors, parameters = _batched(inputs.tensors, self.takes), inputs.parameters | self.parameters
+            with writing(file, self.target, {}) as writer:
+                writer.add(self.client._infer(self.model, self.version, tensors, parameters), {})
+
+    def send_table(self, argument: str, source: Source, sender: Sender, asks_for_chunks: bool) -> None:
+        """Unless the user has chosen chunks, each way stands in for the other.
+
+        Chunks find the row for which a whole file was refused, or make it small enough. A model that turns out not to
+        answer row by row gets the file whole.
+        """
+        refusal: Exception | None = None
+        if not asks_for_chunks and is_best_whole(source, self.takes):
+            try:
+                return self.send_whole([open_input(argument)])
+            except (ClientError, RequestError) as error:
+                if error.status not in FAULTS_OF_ROWS or fixes_row_count(self.takes):
+                    raise
+                refusal = error
+        try:
+            with self._output() as file:
+                score(source, sender, file, self.target)
+        except NotByRows as error:
+            if asks_for_chunks or refusal or not may_go_whole(source):
+                raise refusal or error from None
+            return self.send_whole([open_input(argument)])
+        if refusal:
+            echo(f"The file went in chunks, since it was refused whole: {refusal}", err=True)
+
+    @contextlib.contextmanager
+    def _output(self) -> Iterator[IO[bytes]]:
+        """Nothing is printed until the answer is whole."""
+        for name in ("SIGTERM", "SIGHUP"):  # as Ctrl-C does, so that the partial file is removed
+            if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+                signal.signal(getattr(signal, name), signal.default_int_handler)
+        if self.target:
+            with whole_or_absent(self.target) as file:
+                yield file
+        else:
+            with tempfile.SpooledTemporaryFile(_PRINTED_BYTES) as spool:
+                yield spool
+                _print(spool)
+
+
+def _print(file: IO[bytes]) -> None:
+    file.seek(0)
+    text = ""
+    for text in codecs.iterdecode(iter(lambda: file.read(_PRINTED_BYTES), b""), "utf-8", "replace"):
+        click.echo("\n".join(map(printable, text.split("\n"))), nl=False)
+    if not text.endswith("\n"):
+        click.echo()
+
+
+def _batched(given: dict[str, list[Tensor]], takes: Signature) -> list[Tensor]:
+    """The parts of each input joined on axis 0, in the model's datatypes: numpy saves FP64 unless told otherwise."""
+    tensors = []
+    for name, parts in given.items():
+        try:
+            parts = [Tensor(name, part, None, takes.datatype_of(name)) for part in parts]
+        except ValueError as error:
+            raise ValueError(f"input {name!r}: {error}; the model expects {takes.by_name[name]}") from None
+        if len(parts) > 1:
+            if len({(part.datatype, part.shape[1:]) for part in parts}) > 1 or not all(part.shape for part in parts):
+                shapes = ", ".join(f"{part.datatype} {list(part.shape)}" for part in parts)
+                raise ValueError(f"the files for input {name!r} do not make one batch ({shapes}); send them one by one")
+            parts = [with_array(parts[0], np.concatenate([part.numpy() for part in parts]))]
+        tensors.append(parts[0])
+    return tensors

@@ -1,0 +1,1 @@
+"""Tells where two servers' answers to one request differ."""

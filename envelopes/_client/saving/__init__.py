@@ -1,0 +1,1 @@
+"""Saves a model's answers, whole or as they come."""
