@@ -36,6 +36,7 @@ class HttpConnection(asyncio.Protocol):
         self._headers: dict[str, str] = {}
         self._sent_headers: dict[str, str] = {}
         self._head_bytes = 0  # or those of a chunked body's framing
+        self._most_in_any_head = 0  # of those that end in the bytes being parsed
         self._incoming: HttpRequest | None = None  # the request whose body is being read
         self._requests: deque[HttpRequest] = deque()
         self._task: asyncio.Task[None] | None = None
@@ -86,7 +87,7 @@ class HttpConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         while self._parser is not None:
-            self._head_bytes += len(data)
+            self._head_bytes = self._most_in_any_head = self._head_bytes + len(data)
             try:
                 self._parser.feed_data(data)
                 break
@@ -127,7 +128,7 @@ class HttpConnection(asyncio.Protocol):
             if parser.get_method() == b"CONNECT":
                 raise Refusal(405, "this server is no proxy")
             return
-        if self._head_bytes > MOST_HEAD_BYTES and len(self._head()) > MOST_HEAD_BYTES:
+        if self._most_in_any_head > MOST_HEAD_BYTES and len(self._head()) > MOST_HEAD_BYTES:
             raise _head_too_large()
         if "transfer-encoding" in headers and headers["transfer-encoding"].lower() != "chunked":
             raise Refusal(501, "the only Transfer-Encoding that is taken is chunked")

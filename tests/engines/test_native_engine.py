@@ -1,0 +1,284 @@
+"""Under the native engine, each request has its own fate."""
+
+import os
+import socket
+import subprocess
+import time
+import zipfile
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+
+import grpc
+import psutil
+import pytest
+import requests
+from support.gateway import gateway, survivors
+from support.rig import HANDLERS, SCRIPTS, archive, free_ports, stop, together, wait_for
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+pytestmark = pytest.mark.server
+
+OBEYS, OBEYS_LATER = HANDLERS / "fates:obeys", HANDLERS / "fates:obeys_later"
+BATCHED = {"batchSize": 4, "maxBatchDelay": 400, "responseTimeout": 2}
+MODELS = {
+    "single": (OBEYS, {"jobQueueSize": 3}),
+    "batched": (OBEYS, BATCHED),
+    "once": (OBEYS, {**BATCHED, "envelope": {"retry_alone": False}}),
+    "unshared": (OBEYS, {**BATCHED, "envelope": {"share_calls": False}}),
+    "eager": (OBEYS, {"batchSize": 4, "maxBatchDelay": 0}),
+    "impatient": (OBEYS, {"clientTimeoutInMills": 300}),
+    "tickets": (OBEYS, {"useJobTicket": True}),
+    "pair": (OBEYS, {"minWorkers": 2, "maxWorkers": 2}),
+    "async": (OBEYS_LATER, {"asyncCommunication": True, "responseTimeout": 2}),
+    "async-batched": (OBEYS_LATER, {**BATCHED, "asyncCommunication": True}),
+}
+
+
+@pytest.fixture(scope="module")
+def calls(tmp_path_factory):
+    return tmp_path_factory.mktemp("calls") / "calls"
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, calls):
+    store = tmp_path_factory.mktemp("store")
+    together(*(partial(archive, store, name, *model) for name, model in MODELS.items()))
+    with gateway(store, environment={"CALLS": str(calls)}) as running:
+        yield running
+        assert "The gateway failed" not in running.output()
+        assert "never retrieved" not in running.output()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_calls(calls):
+    calls.write_text("")
+
+
+def order(served, model, text, **options):
+    return requests.post(f"{served.url}/predictions/{model}", text.encode(), **{"timeout": 60, **options})
+
+
+def orders(served, model, *texts):
+    """Each answer's text, or its status if it failed."""
+    responses = together(*(partial(order, served, model, text) for text in texts))
+    return [response.text if response.ok else response.status_code for response in responses]
+
+
+def opened(served, model, text):
+    connection = socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2])), timeout=60)
+    connection.sendall(f"POST /predictions/{model} HTTP/1.1\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+    return connection
+
+
+def queue_depth(served, model):
+    lines = requests.get(f"{served.url}/metrics", timeout=30).text.splitlines()
+    return next(float(line.split()[-1]) for line in lines if line.startswith(f'envelopes_queue_depth{{model="{model}"'))
+
+
+def test_no_java_runs(served):
+    assert "java" not in [process.name() for process in served.family()]
+
+
+@pytest.mark.parametrize("model", ["batched", "async-batched"])
+@pytest.mark.parametrize("fate", ["exit", "segfault", "hang", "poison"])
+def test_only_the_culprit_of_a_shared_call_fails(served, model, fate):
+    assert orders(served, model, "a", "b", fate, "c") == ["a", "b", 500, "c"]
+
+
+def test_a_plain_caller_hears_of_a_death_in_torchserves_words(served):
+    expected = '{\n  "code": 500,\n  "type": "InternalServerException",\n  "message": "Worker died."\n}\n'
+    assert order(served, "single", "segfault").text == expected
+    wait_for(lambda: "A worker crashed (Segmentation fault)" in served.output() and "in _suffer" in served.output())
+
+
+def test_with_no_retries_nothing_runs_twice(served, calls):
+    assert orders(served, "once", "a", "b", "exit", "c") == [500] * 4
+    assert sorted(calls.read_text().split()) == ["a", "b", "c", "exit"]
+
+
+def test_calls_that_are_done_or_not_begun_do_not_run_again_after_a_death(served, calls):
+    assert orders(served, "unshared", "a", "b", "exit", "c") == ["a", "b", 500, "c"]
+    assert sorted(calls.read_text().split()) == ["a", "b", "c", "exit"]
+
+
+def test_a_reply_leaves_before_its_batch_is_done_and_each_call_has_its_own_time(served, calls):
+    with ThreadPoolExecutor(4) as pool:
+        answers = as_completed([pool.submit(order, served, "unshared", "sleep0.8") for _ in range(4)])
+        assert (next(answers).result().ok, len(calls.read_text().split()) < 4) == (True, True)
+        assert [answer.result().ok for answer in answers] == [True] * 3
+
+
+def test_a_callers_text_cannot_pass_for_a_poisoned_device(served):
+    before = order(served, "single", "pid").text
+    assert (order(served, "single", "quote poison").ok, order(served, "single", "pid").text) == (False, before)
+
+
+def test_an_async_call_that_hangs_is_cancelled_and_its_worker_lives(served):
+    before = order(served, "async", "pid").text
+    assert orders(served, "async", "hang", "sleep1", "sleep1", "sleep1") == [500, "sleep1", "sleep1", "sleep1"]
+    assert order(served, "async", "pid").text == before
+
+
+def test_an_async_call_that_blocks_its_worker_costs_no_other(served, calls):
+    with ThreadPoolExecutor() as pool:
+        innocent = pool.submit(order, served, "async", "sleep1")
+        wait_for(calls.read_text)
+        assert (order(served, "async", "block").status_code, innocent.result().text) == (500, "sleep1")
+
+
+def test_callers_who_leave_free_their_places_and_are_not_served(served, calls):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(order, served, "single", "sleep2")
+        wait_for(calls.read_text)
+        for _ in range(2):
+            leavers = [opened(served, "single", "left") for _ in range(3)]
+            wait_for(lambda: queue_depth(served, "single") == 3)
+            for connection in leavers:
+                connection.close()
+            wait_for(lambda: queue_depth(served, "single") == 0)
+        assert (order(served, "single", "stays").text, running.result().ok) == ("stays", True)
+    assert calls.read_text().split() == ["sleep2", "stays"]
+
+
+def test_a_grpc_deadline_takes_a_request_out_of_the_queue(served, calls):
+    request = service_pb2.ModelInferRequest(model_name="single")
+    request.inputs.add(name="x", datatype="BYTES", shape=[1]).contents.bytes_contents.append(b"late")
+    with ThreadPoolExecutor() as pool, grpc.insecure_channel(served.grpc) as channel:
+        pool.submit(order, served, "single", "sleep1.5")
+        wait_for(calls.read_text)
+        with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+            service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request, timeout=0.3)
+    assert (order(served, "single", "next").ok, calls.read_text().split()) == (True, ["sleep1.5", "next"])
+
+
+def test_an_expired_request_gets_its_504_while_the_worker_is_still_busy(served, calls):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(order, served, "impatient", "sleep2")
+        wait_for(calls.read_text)
+        assert (orders(served, "impatient", "a", "b", "c"), running.done()) == ([504] * 3, False)
+    assert (running.result().ok, calls.read_text().split()) == (True, ["sleep2"])
+
+
+def test_with_job_tickets_a_busy_model_refuses(served, calls):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(order, served, "tickets", "sleep1")
+        wait_for(calls.read_text)
+        assert (order(served, "tickets", "a").status_code, running.result().ok) == (503, True)
+
+
+def test_with_no_delay_a_batch_is_whatever_waits(served, calls):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(order, served, "eager", "sleep1")
+        wait_for(calls.read_text)
+        assert orders(served, "eager", "a", "b", "c") == ["a", "b", "c"]
+    assert 'envelopes_batch_size_sum{model="eager",version="1.0"} 10.0' in requests.get(f"{served.url}/metrics").text
+
+
+def test_a_slow_call_holds_up_nothing_that_another_worker_could_do(served, calls):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(order, served, "pair", "sleep2")
+        wait_for(calls.read_text)
+        assert (orders(served, "pair", *"abcdef"), running.done()) == (list("abcdef"), False)
+
+
+def test_forked_workers_draw_their_own_random_numbers(served):
+    first, second = (order(served, model, "draw").text.split() for model in ("impatient", "tickets"))
+    assert (first[0] != second[0], first[1] != second[1]) == (True, True)
+
+
+def test_large_bodies_in_one_batch_each_arrive_whole(served):
+    texts = [letter * size for letter, size in zip("abcd", (40_000, 20 << 20, 7, 33_000))]
+    assert orders(served, "batched", *texts) == texts
+
+
+def test_a_stream_waits_for_its_reader_and_stops_when_that_leaves(served, calls):
+    def chunks_sent():
+        return int(calls.with_suffix(".chunks").read_text() or 0) if calls.with_suffix(".chunks").exists() else 0
+
+    before = order(served, "single", "pid").text
+    with opened(served, "single", "flood100000"):
+        wait_for(lambda: chunks_sent() > 60)
+        time.sleep(1)
+    assert (order(served, "single", "pid").text, chunks_sent() < 1000) == (before, True)
+    assert len(order(served, "single", "flood300").content) == 300 * (1 << 16) + len("flood300")
+
+
+def test_a_stream_whose_worker_dies_does_not_pass_for_whole(served):
+    with pytest.raises(requests.exceptions.ChunkedEncodingError):
+        order(served, "single", "stream and exit")
+
+
+def test_what_a_handler_started_goes_with_its_worker(served):
+    child = psutil.Process(int(order(served, "single", "child").text))
+    order(served, "single", "exit")
+    wait_for(lambda: not survivors([child]), 10)
+
+
+def test_workers_come_back_when_their_parent_is_killed(served):
+    served.engine().kill()
+    wait_for(lambda: order(served, "single", "a").ok and len(served.workers()) == len(MODELS) + 1)
+    served.wait_for("/v2/health/ready")
+
+
+def test_a_model_is_never_given_up_and_its_state_holds_the_real_error(tmp_path, calls):
+    fault, handler = tmp_path / "fault", tmp_path / "flaky.py"
+    check = f"import os\nif os.path.exists({str(fault)!r}):\n    raise OSError('the disk is gone')\n"
+    handler.write_text(check + (HANDLERS / "fates.py").read_text())
+    archive(tmp_path / "store", "m", tmp_path / "flaky:obeys", {"maxRetryTimeoutInSec": 1})
+    with gateway(tmp_path / "store", environment={"CALLS": str(calls)}) as running, ThreadPoolExecutor() as pool:
+        fault.touch()
+        assert order(running, "m", "exit").status_code == 500
+        waiting = pool.submit(order, running, "m", "patient")
+        wait_for(lambda: "OSError: the disk is gone" in requests.get(f"{running.url}/v2/models/m/ready").text)
+        time.sleep(2)
+        fault.unlink()
+        assert (waiting.result().text, running.output().count("Failed to load")) == ("patient", 1)
+        family, home = running.family(), running.home()
+        running.process.kill()
+        wait_for(lambda: not survivors(family) and not home.exists(), 15)
+
+
+def test_a_log_that_nobody_reads_stops_nothing(tmp_path, calls):
+    archive(tmp_path, "m", OBEYS)
+    (port,) = free_ports(1)
+    command = [SCRIPTS / "envelopes", "serve", "--model-store", tmp_path, f"--http-port={port}", "--grpc-port=0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env={**os.environ, "CALLS": str(calls)}) as process:
+        try:
+            shout = partial(requests.post, f"http://127.0.0.1:{port}/predictions/m", b"shout", timeout=20)
+            wait_for(lambda: shout().ok)
+            assert [shout().text for _ in range(60)] == ["shout"] * 60
+            process.terminate()
+            assert process.wait(20) == 0
+        finally:
+            stop(process)
+
+
+def wheel(folder, name, source):
+    path = folder / f"{name}-1-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr(f"{name}.py", source)
+        file.writestr(f"{name}-1.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+        file.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        file.writestr(f"{name}-1.dist-info/RECORD", "")
+    return path
+
+
+def test_each_model_has_its_own_requirements_and_modules(tmp_path):
+    """`pickletools` is loaded by torch, and so is in every forked process already."""
+    store = tmp_path / "store"
+    for name, module, config in (
+        ("target", "own", None),
+        ("venv", "own", {"useVenv": True}),
+        ("hides", "pickletools", None),
+    ):
+        (folder := tmp_path / name).mkdir()
+        (folder / "h.py").write_text(f"import {module}\ndef handle(rows, context):\n    return [{module}.WHOSE]\n")
+        (folder / "requirements.txt").write_text(f"--no-index\n{wheel(folder, 'own', f'WHOSE = {name!r}')}\n")
+        (folder / "pickletools.py").write_text("WHOSE = 'hides'")
+        options = (
+            ["--extra-files", folder / "pickletools.py"] if name == "hides" else ["-r", folder / "requirements.txt"]
+        )
+        archive(store, name, folder / "h.py", config, options=options)
+    (tmp_path / "ts.properties").write_text("install_py_dep_per_model=true\n")
+    with gateway(store, "--ts-config", tmp_path / "ts.properties") as running:
+        assert [order(running, name, "x").text for name in ("target", "venv", "hides")] == ["target", "venv", "hides"]
