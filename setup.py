@@ -28,6 +28,8 @@ EXTRAS["test"] = [
     *EXTRAS["all"],
     "pytest",
     "hypothesis",
+    "cohere",
+    "openai",
     "grpcio-tools",
     "onnxscript",
     "pandas",

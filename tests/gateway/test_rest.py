@@ -49,7 +49,7 @@ def counters(served):
         ("/v2/health/live", {"live": True}),
         ("/v2/health/ready", {"ready": True}),
         ("/v2/models/sampled/versions/9/ready", {"name": "sampled", "ready": True}),
-        ("/v1/models", {"models": ["rows", "sampled", "tokens"]}),
+        ("/v2/models", {"models": ["rows", "sampled", "tokens"]}),
     ],
 )
 def test_health_and_the_model_list(served, path, body):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from envelopes._gateway.rest import endpoints
+from envelopes._gateway.rest import endpoints, text_endpoints
 from envelopes._gateway.rest.responses import torchserves_error
 from envelopes._gateway.rest.routing import GET, POST, Route
 
@@ -27,7 +27,7 @@ ROUTES = (
     ),
     Route(GET, _V1_MODEL, endpoints.v1_status),
     Route(GET, _V1_MODEL + "/metadata", endpoints.v1_metadata, "v1.metadata"),
-    Route(GET, "/v[12]/models", endpoints.model_list),
+    Route(GET, "/v2/models", endpoints.model_list),
     Route(GET, "", endpoints.alive),
     Route((*GET, *POST), "/ping", endpoints.ping),
     Route(
@@ -41,5 +41,6 @@ ROUTES = (
         "{verb}",
         torchserves_error,
     ),
+    *text_endpoints.ROUTES,
     Route(GET, "/metrics", endpoints.prometheus),
 )

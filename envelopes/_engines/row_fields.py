@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl
 
 from python_multipart.exceptions import FormParserError
@@ -10,7 +11,9 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from envelopes._core.errors import RequestError, quote
 from envelopes._core.messages import JSON, OCTET_STREAM
-from envelopes._worker.host import Field
+
+if TYPE_CHECKING:  # the gateway reads forms too, and must not import TorchServe
+    from envelopes._worker.host import Field
 
 _MOST_FIELDS = 10_000
 _AS_SENT = (b"7bit", b"8bit", b"binary")

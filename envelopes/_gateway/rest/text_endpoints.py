@@ -1,0 +1,130 @@
+"""The routes of text and speech models. They only find the model; its worker reads the request, and answers it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from functools import partial
+from typing import Any
+
+from envelopes._core.compression import decompressed
+from envelopes._core.errors import quote
+from envelopes._core.json_reader import read_json
+from envelopes._core.messages import Reply
+from envelopes._dialects.text import names
+from envelopes._engines.engine import Inference, Outcome
+from envelopes._engines.errors import Refusal
+from envelopes._engines.row_fields import fields_of
+from envelopes._gateway.data_plane import DataPlane
+from envelopes._gateway.http.request import HttpRequest
+from envelopes._gateway.record import RequestRecord
+from envelopes._gateway.rest.inferring import read_inference
+from envelopes._gateway.rest.responses import document, plain_error
+from envelopes._gateway.rest.routing import GET, POST, Route
+
+_STARTED = int(time.time())
+
+
+async def generate(
+    plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str, verb: str, version: str = ""
+) -> Outcome:
+    inference = await read_inference(plane, request, record, name, version, verb)
+    return await _infer(plane, record, name, version, inference)
+
+
+async def named_in_body(dialect: str, plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Outcome:
+    inference = await read_inference(plane, request, record, "", "", dialect)
+    name = _model_field(inference, request.headers.get("content-encoding"), plane.max_bytes)
+    if name is not None and type(name) is not str:
+        raise Refusal(400, "model must be a string")
+    return await _infer(plane, record, name or await _only_fitting_model(plane, dialect), "", inference)
+
+
+async def model_list(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
+    """KServe v1's list and OpenAI's share a path, so the answer has the fields of both."""
+    found = plane.catalogue.names()
+    return document({"models": found, "object": "list", "data": [_described(name) for name in found]})
+
+
+async def one_model(plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str) -> Reply:
+    return document(_described((await plane.find(record, name, "")).name))
+
+
+def _described(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "torchserve-envelopes"}
+
+
+async def _infer(plane: DataPlane, record: RequestRecord, name: str, version: str, inference: Inference) -> Outcome:
+    if (await plane.admit(record, name, version)).is_workflow:
+        raise Refusal(400, f"{quote(name)} is a workflow, and those have no text routes")
+    return await plane.infer(record, name, version, inference)
+
+
+def _model_field(inference: Inference, encoding: str | None, max_bytes: int) -> Any:
+    body = bytearray().join(inference.body)
+    if inference.dialect == names.OPENAI_TRANSCRIPTIONS:
+        if not inference.content_type.lower().startswith("multipart/form-data"):
+            raise Refusal(400, "send a multipart form, with the recording in the field named file")
+        fields = fields_of(inference.content_type, (), body)
+        return next((value.decode(errors="replace") for name, _, value in fields if name == "model"), None)
+    text = decompressed(body, encoding, max_bytes)
+    with contextlib.suppress(ImportError, ValueError, RuntimeError, AttributeError):
+        import simdjson
+
+        return simdjson.Parser().parse(text).get("model")  # type: ignore[union-attr]  # makes no object of the rest
+    sent = read_json(text)
+    if type(sent) is not dict:
+        raise Refusal(400, "the body must be a JSON object")
+    return sent.get("model")
+
+
+async def _only_fitting_model(plane: DataPlane, dialect: str) -> str:
+    """TEI's requests never name a model, and it is optional in some others."""
+    inputs, output = names.TENSORS[dialect]
+    fitting = []
+    for name in plane.catalogue.names():
+        servable = plane.catalogue.lookup(name)
+        if servable is None or servable.is_switched_off:
+            continue
+        if servable.schema is None and not servable.is_ready:
+            raise Refusal(
+                503, f"{servable} may be the one that is meant, and is not ready; name one in the field model"
+            )
+        schema = await plane.engine.schema(servable)
+        if {spec.name for spec in schema.inputs} == {*inputs} and any(spec.name == output for spec in schema.outputs):
+            fitting.append(name)
+    if not fitting:
+        raise Refusal(404, f"the field model is missing, and no model takes {' and '.join(inputs)} and gives {output}")
+    if len(fitting) > 1:
+        raise Refusal(400, f"name one of the models {quote(fitting)} in the field model")
+    return fitting[0]
+
+
+def _error_form(dialect: str, refusal: Refusal) -> Reply:
+    return names.in_protocol(plain_error(refusal), dialect)
+
+
+def _route(pattern: str, dialect: str) -> Route:
+    return Route(POST, pattern, partial(named_in_body, dialect), dialect, partial(_error_form, dialect))
+
+
+_OPENAI = "(?:/openai)?/v1"
+_OPENAI_ERROR = partial(_error_form, names.OPENAI_CHAT)
+
+ROUTES = (
+    Route(
+        POST,
+        "/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?/(?P<verb>generate|generate_stream)",
+        generate,
+        "v2.{verb}",
+        rewords_errors=True,
+    ),
+    _route(_OPENAI + "/embeddings", names.OPENAI_EMBEDDINGS),
+    _route(_OPENAI + "/completions", names.OPENAI_COMPLETIONS),
+    _route(_OPENAI + "/chat/completions", names.OPENAI_CHAT),
+    _route(_OPENAI + "/audio/transcriptions", names.OPENAI_TRANSCRIPTIONS),
+    _route(_OPENAI + "/rerank|/v2/rerank", names.COHERE_RERANK),
+    _route("/rerank", names.TEI_RERANK),
+    Route(GET, _OPENAI + "/models", model_list, error_form=_OPENAI_ERROR),
+    Route(GET, "/openai/v1/models/(?P<name>[^/]+)", one_model, error_form=_OPENAI_ERROR),
+)

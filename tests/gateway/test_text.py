@@ -1,0 +1,125 @@
+"""The text routes and tensor streams, through their real clients, under each engine."""
+
+import gzip
+import json
+import queue
+
+import cohere
+import numpy as np
+import openai
+import pytest
+import requests
+import tritonclient.grpc as triton
+from support.gateway import gateway
+from support.handlers.text_models import Embedder
+from support.rig import HANDLERS, archive
+from support.wire import events
+
+pytestmark = pytest.mark.server
+
+HELLO = [{"role": "user", "content": "hello there"}]
+
+
+@pytest.fixture(scope="module", params=["native", "torchserve"])
+def text_server(request, tmp_path_factory):
+    store = tmp_path_factory.mktemp("text")
+    for name in ("embedder", "reranker", "generator", "transcriber"):
+        archive(store, name, HANDLERS / f"text_models:{name}")
+    with gateway(store, "--engine", request.param) as running:
+        yield running
+
+
+@pytest.fixture(params=["/v1", "/openai/v1"])
+def sdk(request, text_server):
+    with openai.OpenAI(base_url=text_server.url + request.param, api_key="unused", max_retries=0) as client:
+        yield client
+
+
+def post(server, path, **options):
+    return requests.post(server.url + path, timeout=30, **options)
+
+
+def test_models_and_embeddings(sdk):
+    assert [model.id for model in sdk.models.list()] == ["embedder", "generator", "reranker", "transcriber"]
+    response = sdk.embeddings.create(model="embedder", input=["a b", "ø"])
+    np.testing.assert_array_equal([one.embedding for one in response.data], Embedder.vectors([b"a b", "ø".encode()]))
+    assert response.usage.prompt_tokens == 3
+    with pytest.raises(openai.NotFoundError, match="absent") as refusal:
+        sdk.embeddings.create(model="absent", input="x")
+    assert refusal.value.code == "model_not_found"
+
+
+def test_chat_and_completions(sdk):
+    whole = sdk.chat.completions.create(model="generator", messages=HELLO, max_completion_tokens=1)
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == ("USER:HELLO ", "length")
+    with sdk.chat.completions.stream(
+        model="generator", messages=HELLO, stream_options={"include_usage": True}
+    ) as stream:
+        final = stream.get_final_completion()
+    assert (final.choices[0].message.content, final.usage.total_tokens) == ("USER:HELLO THERE ", 4)
+    again = [*HELLO, final.choices[0].message, *HELLO]
+    assert (
+        "ASSISTANT:USER:HELLO"
+        in sdk.chat.completions.create(model="generator", messages=again).choices[0].message.content
+    )
+    with pytest.raises(openai.BadRequestError, match="logprobs"):
+        sdk.completions.create(model="generator", prompt="a", logprobs=2, stream=True)
+
+
+def test_an_error_in_mid_stream_is_raised(sdk):
+    stream = sdk.completions.create(model="generator", prompt="a crash", stream=True)
+    assert next(stream).choices[0].text == "A "
+    with pytest.raises(openai.APIError, match="ValueError in request"):
+        next(stream)
+
+
+def test_transcriptions(sdk):
+    def transcribe(**options):
+        return sdk.audio.transcriptions.create(model="transcriber", file=("a.wav", b"RIFF"), **options)
+
+    assert transcribe(language="no").text == "RIFF {'language': 'no'}"
+    assert transcribe(response_format="text") == [*transcribe(stream=True)][-1].text == "RIFF {}"
+    with pytest.raises(openai.BadRequestError, match="response_format"):
+        transcribe(response_format="srt")
+
+
+@pytest.mark.parametrize("client", [cohere.Client, cohere.ClientV2])
+def test_coheres_rerank(text_server, client):
+    rerank = client("unused", base_url=text_server.url).rerank
+    found = rerank(model="reranker", query="a b", documents=["c", "a b", "b"], top_n=2)
+    assert [(one.index, one.relevance_score) for one in found.results] == [(1, 1), (2, 0.5)]
+    with pytest.raises(cohere.BadRequestError, match="documents must be"):
+        rerank(model="reranker", query="a", documents=[])
+
+
+def test_a_request_that_names_no_model_gets_the_only_one_that_fits(text_server):
+    body = gzip.compress(json.dumps({"query": "a b", "texts": ["c", "b"]}).encode())
+    response = post(text_server, "/rerank", data=body, headers={"Content-Encoding": "gzip"})
+    assert response.json() == [{"index": 1, "score": 0.5}, {"index": 0, "score": 0}]
+
+
+@pytest.mark.parametrize("body", ["", "{", "[]", "3", '{"model": []}', '{"model": "reranker", "input": "a"}'])
+def test_a_bad_body_is_a_400_in_openais_form(text_server, body):
+    response = post(text_server, "/v1/embeddings", data=body)
+    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_generate_as_curl_sends_it(text_server):
+    options = {"data": '{"text_input": "a b"}', "headers": {"Content-Type": "application/x-www-form-urlencoded"}}
+    whole = post(text_server, "/v2/models/generator/generate", **options).json()
+    assert whole == {"model_name": "generator", "model_version": "1.0", "text_output": "A B "}
+    streamed = events(post(text_server, "/v2/models/generator/versions/1.0/generate_stream", **options))
+    assert [one["text_output"] for one in streamed] == ["A ", "B "]
+
+
+def test_tritons_grpc_client_streams_tensor_pieces(text_server):
+    def text(value):
+        return [triton.InferInput("text", [1], "BYTES").set_data_from_numpy(np.array([value], object))]
+
+    heard = queue.Queue()
+    with triton.InferenceServerClient(text_server.grpc) as client:
+        assert client.infer("generator", text(b"a b")).as_numpy("generated_text").tolist() == [b"A B "]
+        client.start_stream(lambda result, error: heard.put(error or result.as_numpy("generated_text")))
+        client.async_stream_infer("generator", text(b"a " * 200 + b"crash"))
+        *pieces, error = [heard.get(timeout=30) for _ in range(201)]
+    assert ([piece.tolist() for piece in pieces], "ValueError" in str(error)) == ([[b"A "]] * 200, True)
