@@ -60,6 +60,8 @@ def read_order(model: str | None, options: Mapping[str, Any], store: Path, force
         model, handler = None, model
     source = None if model is None else sources.find_model(model)
     code = None if handler is None else sources.find_handler(handler)
+    if source and source.path and code and source.kind is sources.Kind.ONNX and source.path.suffix.lower() != ".onnx":
+        source = source._replace(kind=sources.Kind.OTHER)  # other protobufs start alike, and the handler knows best
     if not (named := source or code):
         raise ValueError("name what to pack, as in: envelopes pack model.pt2")
     if source and source.kind is sources.Kind.HUGGINGFACE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -141,6 +142,8 @@ def _tried(order: Order, plan: Plan, trial: TrialProcess, scratch: Path) -> Find
     if pip.returncode:
         last_words = (pip.stdout or b"").decode(errors="replace").strip().rpartition("\n")[2]
         raise PackError(f"pip could not install {order.requirements_file} to try the model. {last_words:.300}".strip())
+    if plan.details.get("unwraps") and order.model and order.model.path:  # the first trial may have done so
+        shutil.copyfile(order.model.path, Path(plan.folder, plan.details["file"]))
     with TrialProcess(order.verbose, Path(packages)) as second:
         return second.run(plan)
 

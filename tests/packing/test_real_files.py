@@ -73,6 +73,12 @@ def test_a_published_onnx_file():
     compare("MiniLM against onnxruntime", requests, lambda request: session.run(None, request)[0], "m.onnx")
 
 
+def test_a_dynamically_quantised_file_never_shares_a_call():
+    """It scales each tensor by its largest value, which may be another caller's."""
+    shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), "m.onnx")
+    assert "runs alone, because a row's answer changes" in succeeds("pack", "m.onnx")
+
+
 def test_what_torchs_onnx_exporter_writes(resnet):
     shapes = ({0: torch.export.Dim("batch")},)
     torch.onnx.export(resnet, (torch.ones(2, 3, 224, 224),), "m.onnx", dynamic_shapes=shapes, verbose=False)

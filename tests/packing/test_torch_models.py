@@ -171,6 +171,18 @@ def test_a_program_that_torch_cannot_load_gives_the_real_reason():
     assert "training.Report in pytree is not registered" in fails("pack", "m.pt2", "--handler", "own.py")
 
 
+class Printed:
+    def __reduce__(self):
+        return print, ()
+
+
+def test_code_in_an_exports_pickle_is_named():
+    program = torch.export.export(Centred(), (torch.zeros(2, 3),))
+    program.example_inputs[0][0].extra = Printed()
+    torch.export.save(program, "m.pt2")
+    assert "runs code that its pickles name: builtins.print" in succeeds("pack", "m.pt2")
+
+
 def test_base_handler_is_said_not_to_load_an_export():
     export(Centred(), "m.pt2", (torch.zeros(2, 3),))
     assert "BaseHandler cannot load an export" in fails("pack", "m.pt2", "--handler", "base_handler")

@@ -29,7 +29,7 @@ _TRIALS = {
 
 def _answer(plan: Plan) -> dict[str, Any]:
     os.chdir(plan.folder)
-    sys.path[0] = plan.folder
+    sys.path.insert(0, plan.folder)
     sys.dont_write_bytecode = True
     logging.basicConfig(format="%(message)s", level=logging.INFO)  # as in a worker
     bench = Workbench(Path(plan.folder), plan)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
 import re
 import zipfile
@@ -32,6 +34,8 @@ def try_out(bench: Workbench) -> Schema:
     file = bench.plan.details["file"]
     types = _types(file)
     register_types(types)
+    if pickled := _pickled_names(file):
+        bench.notes.append(f"Loading this export runs code that its pickles name: {', '.join(pickled):.300}.")
     program = _loaded(bench, file)
     inputs = _Inputs(program)
     sizes = {name: value.shape for name, value in _output_values(program).items() if isinstance(value, torch.Tensor)}
@@ -141,6 +145,19 @@ def _types(file: str) -> dict[str, Any]:
         "imports": sorted(set(_TRANSFORMERS_TYPE.findall(json.dumps(graph["module_call_graph"])))),
         "named_tuples": {name: one["field_names"] for name, one in named_tuples.items()},
     }
+
+
+def _pickled_names(file: str) -> list[str]:
+    """What the program's pickles call, beyond plain tensors. `torch.export.load` runs it, with no way to refuse."""
+    names: set[str] = set()
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.namelist():
+            # Raw weights are no saved file, and torch before 2.6 cannot list the names.
+            with archive.open(member) as saved, contextlib.suppress(AttributeError, ValueError, RuntimeError):
+                if saved.read(4) == b"PK\x03\x04":
+                    content: Any = io.BytesIO(archive.read(member))
+                    names.update(torch.serialization.get_unsafe_globals_in_checkpoint(content))
+    return sorted(names)
 
 
 def _loaded(bench: Workbench, file: str) -> Any:

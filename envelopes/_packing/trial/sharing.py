@@ -35,9 +35,9 @@ def decide(bench: Workbench, specs: Sequence[TensorSpec], call: Call, obstacle: 
     """For a model that takes tensors. It decides at any batch size, since a server can set another."""
     fixed = [spec.name for spec in specs if spec.shape[:1] != (-1,)]
     if fixed:
-        _keep_apart(bench, f"axis 0 of {fixed[0]!r} is not variable")
+        _keep_apart(bench, f"axis 0 of {fixed[0]!r} is not variable", is_evident=True)
     elif not all(tensor.shape for tensor in call.values()):
-        _keep_apart(bench, "an input has no axes")
+        _keep_apart(bench, "an input has no axes", is_evident=True)
     elif obstacle := obstacle or _obstacle_to_joining(bench.run, call, max_rows):
         _keep_apart(bench, obstacle)
 
@@ -58,24 +58,29 @@ def decide_for_rows(bench: Workbench, call: Call) -> None:
             return
 
 
-def _keep_apart(bench: Workbench, obstacle: str) -> None:
+def _keep_apart(bench: Workbench, obstacle: str, is_evident: bool = False) -> None:
+    """What is evident from the schema is worth a note only to a user who asked for batches."""
     if "share_calls" in (bench.plan.config.get("envelope") or {}):
-        if bench.user_settings.share_calls:
+        if bench.user_settings.share_calls and not is_evident:
             bench.notes.append(f"Requests share calls as your envelope.share_calls says, although {obstacle}.")
         return
     bench.settings["share_calls"] = False
-    if bench.plan.batch_size > 1:
+    if bench.plan.config.get("batchSize", 1 if is_evident else None) != 1:
         bench.notes.append(f"Each request of a batch runs alone, because {obstacle}.")
 
 
 def _obstacle_to_joining(run: Run, call: Call, max_rows: int) -> str:
     first = _rows(call, 1)  # one row is where `squeeze` changes a shape
     sample = _rows(call, min(max_rows - 1, _MOST_ROWS) if max_rows else _MOST_ROWS)
+    try:
+        alone = run(first)
+    except SampleFailed:
+        return _FAILS
     obstacle = _FAILS
     for other in _others(sample):
         joined = {name: _joined(tensor, other[name]) for name, tensor in first.items()}
         try:
-            before, after, together = answers = _lists_as_rows([run(one) for one in (first, other, joined)])
+            before, after, together = answers = _lists_as_rows([alone, run(other), run(joined)])
         except SampleFailed:  # a model may refuse made-up values
             continue
         for asked, answer in zip((first, other, joined), answers):
@@ -84,7 +89,7 @@ def _obstacle_to_joining(run: Run, call: Call, max_rows: int) -> str:
                 if tensor.shape[:1] != rows:
                     return f"{name!r} does not have one row for each row of the input"
         if not (_same_layout(before, after) and _same_outputs(together, _joined_outputs(before, after))):
-            return _DEPENDS if _same_outputs(run(first), run(first)) else _VARIES
+            return _DEPENDS if _same_outputs(run(first), alone) else _VARIES
         obstacle = ""
     return obstacle
 
