@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from envelopes._cli.connecting import header_option, timeout_option
+from envelopes._cli.connecting import Connection, connection_options
 from envelopes._cli.printing import echo, one_line_for, printable
 
 _ADDRESS = re.compile(r"\w+://.*|(localhost|[\d.]{7,}|[^/\\\s]+:\d+)(/.*)?", re.IGNORECASE)
@@ -21,9 +21,8 @@ _DETAILS = {"archive": "archive", "batch_size": "batch size", "workers": "worker
 @click.argument("target", default="http://127.0.0.1:8080")
 @click.argument("models", nargs=-1)
 @click.option("--json", "as_json", is_flag=True, help="Print a list of v2 metadata objects.")
-@header_option
-@timeout_option
-def inspect(target: str, models: tuple[str, ...], as_json: bool, headers: dict[str, str], timeout: float) -> None:
+@connection_options
+def inspect(target: str, models: tuple[str, ...], as_json: bool, connection: Connection) -> None:
     """Show the models and schemas of an archive, a model store or a server.
 
     TARGET is an archive (.mar, .tar.gz, .war or unpacked), a folder of them, or a server's address (by default
@@ -37,7 +36,7 @@ def inspect(target: str, models: tuple[str, ...], as_json: bool, headers: dict[s
         if path.exists():
             found = _stored(path, models, faults)
         elif _ADDRESS.fullmatch(target.strip()):
-            found = _served(target, models, headers, timeout, faults)
+            found = _served(target, models, connection, faults)
         else:
             raise ValueError(
                 f"there is no file or folder {target}; for a server, write an address such as localhost:8080"
@@ -98,14 +97,11 @@ def _stored(path: Path, models: tuple[str, ...], faults: list[str]) -> list[dict
     return [metadata for metadata in found if not models or metadata["name"] in models]
 
 
-def _served(
-    url: str, models: tuple[str, ...], headers: dict[str, str], timeout: float, faults: list[str]
-) -> list[dict[str, Any]]:
-    from envelopes._client.client import Client
+def _served(url: str, models: tuple[str, ...], connection: Connection, faults: list[str]) -> list[dict[str, Any]]:
     from envelopes._client.errors import ClientError
 
     found = []
-    with Client(url, timeout=timeout, headers=headers) as client:
+    with connection.client(url) as client:
         try:
             names = models or client.models()
         except ClientError as error:
