@@ -118,8 +118,9 @@ class LocalModel:
                 yield _arrays(read_pieces(chunk.body)[0]) if is_piece else chunk.body
         finally:
             self._run(relay.close)
-        if (last := _checked(request.reply or Reply(b"no reply", status=500))).body:
-            yield _arrays(last)
+        last = _checked(request.reply or Reply(b"no reply", status=500))
+        if last.body and (arrays := _arrays(last)):
+            yield arrays
 
     def send(self, body: Any, headers: Mapping[str, str] | None = None) -> Reply:
         """One request: a `Message`, or the arguments of `message`."""

@@ -71,7 +71,7 @@ def check_placement(config: Mapping[Any, Any]) -> list[str]:
     So a key that is surely ours raises `ConfigError`, and one that only may be gives a warning, which is returned.
     """
     ours = {*(field.name for field in fields(Settings)), *SCHEMA_KEYS}
-    is_section_empty = "envelope" in config and not config["envelope"]
+    is_section_empty = config.get("envelope", {}) is None
     doubts = []
     for key, value in config.items():
         is_misspelt = bool(difflib.get_close_matches(str(key).lower(), ["envelope"], cutoff=0.75))

@@ -59,7 +59,7 @@ def parse_form(form: forms.Form, message: Message, model: Model) -> Request | No
     if dialect == names.OPENAI_TRANSCRIPTIONS:
         return transcriptions.parse_form(form, model)
     is_for_other_route = dialect in PARSERS and dialect != "sagemaker"
-    if model.takes_rows or is_for_other_route or forms.holds_a_body(form):
+    if model.takes_rows or is_for_other_route or forms.holds_a_body(form, model):
         return None
     return forms.parse(form, message, model)
 

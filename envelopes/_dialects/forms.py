@@ -14,7 +14,9 @@ from envelopes._core.limits import check_input_count, check_row_count
 from envelopes._core.messages import JSON, Message, Request
 from envelopes._core.tensor import Tensor, trusted_tensor
 from envelopes._dialects import sagemaker
+from envelopes._dialects.json_bodies import is_json_type
 from envelopes._dialects.model import Model
+from envelopes._dialects.sagemaker_inputs import is_readable
 from envelopes._schema.enforcement import check_input_names
 from envelopes._schema.signature import Signature
 
@@ -24,12 +26,14 @@ Form = Mapping[str, Sequence[Message]]
 _BODY_FIELDS = ("data", "body")  # where TorchServe's documentation puts the request
 
 
-def holds_a_body(form: Form) -> bool:
+def holds_a_body(form: Form, model: Model) -> bool:
     """Whether the form only wraps one body, to be read as if it had been sent bare."""
     if len(form) != 1:
         return False
     ((name, parts),) = form.items()
-    return name in _BODY_FIELDS and len(parts) == 1
+    media_type = parts[0].media_type
+    has_a_reader = not media_type or is_json_type(media_type) or is_readable(media_type, model)
+    return name in _BODY_FIELDS and len(parts) == 1 and (has_a_reader or name not in model.takes.by_name)
 
 
 def parse(form: Form, message: Message, model: Model) -> Request:

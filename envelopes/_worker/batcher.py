@@ -22,6 +22,8 @@ _CALLER_LEFT = error_reply(503, "the caller has gone")
 
 def grouped(jobs: Sequence[Job], max_rows: int) -> list[list[Job]]:
     """The calls to make, in the order of their first jobs."""
+    if len(jobs) == 1:
+        return [[*jobs]]
     calls: list[list[Job]] = []
     open_calls: dict[Hashable, list[Any]] = {}  # each key's last call, and the count of its rows
     for job in jobs:

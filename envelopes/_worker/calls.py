@@ -18,7 +18,7 @@ class WrongCount(ResultError):
 
 
 class NotShareable(Exception):
-    """A shared call was given up before it did any work, so its requests may run alone even where retries are off."""
+    """A shared call was not made, or its generator not started, so its requests run alone even without retries."""
 
 
 class Job:

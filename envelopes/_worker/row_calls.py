@@ -16,7 +16,7 @@ from envelopes._dialects.model import Model
 from envelopes._worker.calls import Caller, HandleFunction, Job, Sharing, WrongCount
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.replies import DialectCalls, FormatOutput
-from envelopes._worker.row_kinds import kinds
+from envelopes._worker.row_kinds import InstancesKey
 from envelopes._worker.rows import (
     RowGroup,
     bare_values,
@@ -61,12 +61,12 @@ class RowCalls(DialectCalls):
             exchange.show_parameters(detached(dict(request.parameters)))
         if request.rows is not None:
             check_instance_cost(request, settings)
-            key = (kinds(request.rows), repr(request.parameters or "")) if may_share else None
+            key = InstancesKey(request) if may_share else None
             return Job(self, exchange, request, (), len(request.rows), key)
         groups = [row_group(tensor, self._splits(tensor)) for tensor in request.inputs.values()]
         check_row_cost(groups, request, settings)
         size = sum(group.size for group in groups)
-        return Job(self, exchange, request, groups, size, self._key(groups) if may_share and size else None)
+        return Job(self, exchange, request, groups, size, self._key(groups, request) if may_share and size else None)
 
     async def run(self, jobs: Sequence[Job], caller: Caller) -> Sequence[Any]:
         owners = [job.exchange for job in jobs for _ in range(job.size)]
@@ -110,12 +110,14 @@ class RowCalls(DialectCalls):
             return split
         return self._model.takes_bare_values or (self._is_vision and len(tensor.shape) == _IMAGE_BATCH_RANK)
 
-    def _key(self, groups: Sequence[RowGroup]) -> Hashable | None:
+    def _key(self, groups: Sequence[RowGroup], request: Request) -> Hashable | None:
+        """Handlers stack their rows into one datatype, and often read the parameters of the first row only."""
         if len(groups) > 1 or self._is_bare_vector(groups):
             return None
         tensor = groups[0].tensor
         is_text = tensor.datatype == "BYTES" and arrived_as_text(tensor)
-        return tensor.datatype, is_text, groups[0].row_shape if self._model.takes_bare_values else None
+        parameters = repr({**request.parameters, **tensor.parameters})
+        return tensor.datatype, is_text, parameters, groups[0].row_shape if self._model.takes_bare_values else None
 
     def _is_bare_vector(self, groups: Sequence[RowGroup]) -> bool:
         """Such rows reach the model as the vector that was sent, which may be one sample rather than a batch."""

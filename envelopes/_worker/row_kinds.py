@@ -4,13 +4,32 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from envelopes._core.datatypes import INTEGER_RANGES, MAX_RANK
+from envelopes._core.messages import Request
 
 _MAX_COLUMNS = 256
 _LOWEST, _HIGHEST = INTEGER_RANGES["INT64"]
+
+
+class InstancesKey:
+    """Equal for requests whose ready-made rows may share a call. It looks at the rows only once it is compared."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    @cached_property
+    def _value(self) -> Hashable:
+        return kinds(self._request.rows or ()), repr(dict(self._request.parameters))
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, InstancesKey) and self._value == other._value
 
 
 def kinds(values: Sequence[Any], depth: int = 0) -> Hashable:

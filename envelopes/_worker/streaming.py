@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Generator
 from contextlib import closing
@@ -81,6 +82,7 @@ async def drain_async(pieces: AsyncGenerator[Any, None], receiver: Receiver) -> 
     try:
         async for piece in pieces:
             receiver.take(piece)
+            await asyncio.sleep(0)  # a generator that never waits would starve the calls beside it
     finally:
         await pieces.aclose()
     return receiver.end()
@@ -101,7 +103,9 @@ class _Sender(Receiver):
             exchange.has_sent_event = media_type == EVENT_STREAM
             send_intermediate_predict_response([chunk], {0: exchange.id}, "Piece", 200, self._context)
 
-    def _result(self) -> StreamEnd:
+    def _result(self) -> StreamEnd | Outputs[Tensor]:
+        if self._stream.media_type != EVENT_STREAM and not self._job.exchange.has_streamed:
+            return Outputs({})  # a gRPC caller needs one message at least
         body = self._stream.end(self._notes)
         check_reply_size(body, self._model)
         return StreamEnd(Reply(body, HEADERS[self._stream.media_type]))

@@ -25,6 +25,8 @@ from envelopes._worker.replies import DialectCalls, FormatOutput, check_reply_si
 from envelopes._worker.streaming import StreamEnd, drain, drain_async, receiver_for
 from envelopes._worker.tensor_results import as_tensors, by_name, cut, is_ambiguous, why_not_by_rows
 
+_MAX_STREAMING_KEYS = 1024
+
 
 class TensorCalls(DialectCalls):
     """A job's payload is its arrays by name. Its size is their length, or 1 if they have none in common."""
@@ -32,6 +34,7 @@ class TensorCalls(DialectCalls):
     def __init__(self, predictor: Predictor, model: Model, format_output: FormatOutput) -> None:
         super().__init__(model, format_output)
         self._predictor = predictor
+        self._streaming_keys: set[Hashable] = set()  # of jobs that were streamed; a handler may stream only for some
         is_axis_free = all(spec.shape[:1] == (-1,) for spec in (*model.takes.specs, *model.gives.specs))
         self.sharing = Sharing(model.batch_size > 1 and model.settings.share_calls and is_axis_free, model.name)
 
@@ -44,6 +47,8 @@ class TensorCalls(DialectCalls):
         return Job(self, exchange, request, arrays, length, None if exchange.is_explain else key)
 
     async def run(self, jobs: Sequence[Job], caller: Caller) -> Sequence[Any]:
+        if len(jobs) > 1 and jobs[0].key in self._streaming_keys:
+            raise NotShareable
         result = await caller.invoke(partial(self._predict, jobs, caller), [job.exchange for job in jobs])
         if type(result) is StreamEnd:
             return [result]
@@ -93,7 +98,9 @@ class TensorCalls(DialectCalls):
         """`result`, or if that is a generator, what comes of running it. Either may have to be awaited."""
         if not isinstance(result, (GeneratorType, AsyncGeneratorType)):
             return self._awaited(result, jobs, caller, context) if inspect.isawaitable(result) else result
-        self.sharing.is_on = False  # with no warning, since streams are never shared
+        if len(self._streaming_keys) == _MAX_STREAMING_KEYS:
+            self._streaming_keys.clear()
+        self._streaming_keys.add(jobs[0].key)
         if len(jobs) > 1:
             raise NotShareable
         job = shortcut.in_full(jobs[0])

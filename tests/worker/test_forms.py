@@ -40,6 +40,12 @@ def test_one_field_named_data_is_still_the_body():
     assert form(LocalModel(Echo), [("data", "application/json", b'{"instances": [1]}')]).json() == {"predictions": [1]}
 
 
+def test_an_input_named_data_takes_any_file():
+    schema = Schema([{"name": "data", "datatype": "BYTES", "shape": [-1]}])
+    model = LocalModel(predicting(lambda inputs, _: inputs, schema))
+    assert form(model, [("data", "application/pdf", b"%PDF")]).json() == ["%PDF"]
+
+
 def test_a_row_handler_is_not_left_with_the_last_of_two_files():
     model = LocalModel(per_row(lambda row: bytes(row["image"])))
     assert form(model, IMAGES[:1]).body == b"first"

@@ -39,6 +39,10 @@ def tabulating(rows, context):
             lambda rows, _: rows and list(torch.tensor([one["data"] for one in rows])),
             [row(123456789, 1, datatype="INT64"), row(0.5, 1)],
         ),
+        (
+            lambda rows, _: rows and [rows[0]["parameters"]["k"]] * len(rows),
+            [v2(entry("x", [1]), id="mine", parameters={"k": k}) for k in (1, 2)],
+        ),
         (stacking, [instances(1, 2), instances("a")]),
         (stacking, [instances([True]), instances([2])]),
         (stacking, [instances([[2**60 + 1]]), instances([[0.5]])]),

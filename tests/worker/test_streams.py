@@ -98,6 +98,21 @@ def test_no_piece_is_an_empty_text():
     assert data(LocalModel(predicting(lambda *_: (one for one in ()), schema)).send(text(""))) == [""]
 
 
+def test_a_stream_of_no_pieces_still_answers_grpc():
+    reply = LocalModel(predicting(lambda *_: (one for one in ()))).send(text("", {"Accept": V2_PIECES}))
+    assert reply.json()["outputs"] == []
+
+
+def test_a_handler_that_streams_for_some_still_joins_the_others():
+    def predict(inputs, parameters):
+        size = [str(len(inputs["text"]))] * len(inputs["text"])
+        return (one for one in [size]) if parameters else size
+
+    model = LocalModel(predicting(predict), config={"batchSize": 4})
+    sent = [text("", parameters={"stream": True})] * 2 + [text("")] * 2
+    assert [data(reply) for reply in model.send_batch(sent)] == [["1"], ["1"], ["2"], ["2"]]
+
+
 def test_what_a_generator_returns_is_its_last_piece():
     def predict(inputs, parameters):
         if "stream" in parameters:

@@ -7,6 +7,7 @@ import pytest
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.handlers.text_models import Embedder, Generator, Reranker, Transcriber, schema
+from support.manual import blocks
 from support.wire import data, entry, events, form, outputs, per_row, predicting, v2
 
 from envelopes.testing import LocalModel, message
@@ -125,6 +126,11 @@ def test_what_is_no_embedding_is_not_sent_as_one(result):
     assert "embedding" in said(ask(predicting(lambda *_: {"embedding": result}), "openai-embeddings", input="a"), 500)
 
 
+def test_one_vector_is_not_spread_over_as_many_texts():
+    handler = predicting(lambda *_: {"embedding": np.ones(2)})
+    assert "one vector" in said(ask(handler, "openai-embeddings", input=["a", "b"]), 500)
+
+
 def test_a_completion_has_a_choice_for_each_prompt_whole_or_streamed():
     sent = {"prompt": ["a b c", "d"], "max_tokens": 2, "n": 1, "logprobs": None, "presence_penalty": 0}
     whole = Completion.model_validate(ask(Generator, "openai-completions", **sent).json())
@@ -187,3 +193,8 @@ def test_transcriptions():
     ]
     assert "response_format" in said(transcribe(response_format="srt"))
     assert "timestamp_granularities" in said(transcribe(**{"timestamp_granularities[]": "word"}))
+
+
+def test_the_manuals_own_text_model():
+    (example,) = [code for code in blocks("docs/text.md", "python") if "LocalModel" in code]
+    exec(example, {})

@@ -49,7 +49,8 @@ class TextAnswer(ABC):
         is_matrix = tensor.shape[:1] == (self.rows,) and len(tensor.shape) <= 2
         if tensor.datatype == "BYTES" or not tensor.size or not (is_one_row or is_matrix):
             raise ResultError(f"{tensor} does not hold a row of numbers for each of the {self.rows} texts")
-        array = np.ascontiguousarray(tensor.numpy(), np.float32).reshape(self.rows, -1)
+        dtype = np.float32 if tensor.datatype in ("FP16", "BF16", "FP32") else np.float64
+        array = np.ascontiguousarray(tensor.numpy(), dtype).reshape(self.rows, -1)
         if not np.isfinite(array).all():
             raise ResultError(f"output {tensor.name!r} holds NaN or infinity")
         return array

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from envelopes._core.datatypes import Array
-from envelopes._core.errors import RequestError
+from envelopes._core.errors import RequestError, ResultError
 from envelopes._core.messages import Message, Request
 from envelopes._core.tensor import Tensor
 from envelopes._core.values import is_list
@@ -49,9 +49,11 @@ class _Embeddings(TextAnswer):
 
     def document(self, outputs: Mapping[str, Tensor]) -> Any:
         vectors = self.numbers(outputs)
+        if self.rows > 1 and len(outputs[self.output].shape) < 2:
+            raise ResultError(f"{outputs[self.output]} is one vector, for {self.rows} texts")
         if self._dimensions and self._dimensions != vectors.shape[1]:
             vectors = _shortened(vectors, self._dimensions)
-        written = [base64.b64encode(one.tobytes()).decode() for one in vectors] if self._is_base64 else vectors
+        written = [_base64(one) for one in vectors] if self._is_base64 else vectors
         tokens = total(outputs, PROMPT_TOKENS) or 0  # the field is required, so 0 stands for "not counted"
         return {
             "object": "list",
@@ -59,6 +61,10 @@ class _Embeddings(TextAnswer):
             "model": self._model_name,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
+
+
+def _base64(vector: Array) -> str:
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
 
 def _shortened(vectors: Array, dimensions: int) -> Array:
