@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import json
+import logging
 import time
 from collections.abc import Mapping
 from random import getrandbits
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from envelopes._engines.engine import Inference
+from envelopes._engines.errors import Refusal
 from envelopes._engines.servable import Servable
 
+if TYPE_CHECKING:
+    from envelopes._gateway.http.request import HttpRequest
+
+logger = logging.getLogger("envelopes")
+
 CALLER_LEFT = 499  # nginx's code for it
+
+_LONGEST_LOGGED = 1000
+
+
+class GrpcCall(NamedTuple):
+    method: str
+    context: Any
 
 
 class RequestRecord:
@@ -17,9 +33,12 @@ class RequestRecord:
     servable: Servable | None = None
     inference: Inference | None = None
     status = CALLER_LEFT
+    needs_key = False  # its HTTP listener has keys
+    trace_id = ""  # once it has a span
 
-    def __init__(self, headers: Mapping[str, str]) -> None:
+    def __init__(self, headers: Mapping[str, str], call: HttpRequest | GrpcCall) -> None:
         self.headers = headers  # with names in lower case
+        self.call = call
         self.id = _new_id()
         self.started = time.monotonic()
 
@@ -27,6 +46,17 @@ class RequestRecord:
     def request_id(self) -> str:
         """The caller's own, else the one that the handler saw."""
         return self.headers.get("x-request-id") or (self.inference or self).id
+
+    def report_fault(self, error: BaseException) -> Refusal:
+        """Logs a fault of the gateway's own, and gives what the caller may hear of it."""
+        logger.error("The gateway failed on request %s", json.dumps(for_log(self.request_id)), exc_info=error)
+        return Refusal(500, "the gateway failed; its log has the details")
+
+
+def for_log(sent: str) -> str:
+    """A caller's text, cut short. HTTP's bytes were read as Latin-1, though callers mean UTF-8."""
+    sent = sent[:_LONGEST_LOGGED]
+    return sent if sent.isascii() else sent.encode("latin-1", "replace").decode(errors="replace")
 
 
 def _new_id() -> str:

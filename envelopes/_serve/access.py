@@ -19,11 +19,11 @@ def inference_access(options: Options) -> Access:
 def management_access(options: Options, inference: Access) -> Access:
     """No page may call it: an origin that was let in to ask a model must not come to change the models."""
     keys = KeyFile(options.management_key_file, "--management-key-file") if options.management_key_file else None
-    return Access(keys, inference.tls)
+    return Access(keys, inference.tls, refuses_pages=keys is None)
 
 
 def check_inference(listener: Listener) -> None:
-    keys, tls, _ = listener.access
+    keys, tls = listener.access.keys, listener.access.tls
     if listener.is_loopback or (tls and tls.is_mutual):
         return
     if keys is None:

@@ -11,7 +11,9 @@ from functools import partial
 from envelopes._core.messages import Reply
 from envelopes._engines.engine import Outcome
 from envelopes._engines.errors import Refusal
-from envelopes._gateway.access.keys import KEY_HEADER, KeyFile, unauthorized
+from envelopes._gateway.access.keys import KEY_HEADER, unauthorized
+from envelopes._gateway.access.origins import Origins
+from envelopes._gateway.access.rules import Access
 from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.http.request import HttpRequest
 from envelopes._gateway.record import RequestRecord
@@ -28,21 +30,42 @@ _PROBES: dict[str, tuple[object, object]] = {
 }
 
 
-def resolve_by_key(router: Router, keys: KeyFile, request: HttpRequest) -> Resolved:
-    """Takes the key out of the request, so that nothing after this can pass it on or log it."""
-    authorization = request.headers.pop(KEY_HEADER, "")
+class Guard:
+    def __init__(self, router: Router, access: Access, origins: Origins | None) -> None:
+        self._router = router
+        self._access = access
+        self._origins = origins
+
+    def resolve(self, request: HttpRequest, record: RequestRecord) -> Resolved:
+        """As the router does, but with an endpoint that gives no more than this caller may have."""
+        if self._origins is not None and (preflight := self._origins.preflight_route(request)):
+            return preflight, "", {}
+        if self._access.refuses_pages and "origin" in request.headers:
+            raise Refusal(403, "this port has no key, so it takes no request from a web page")
+        keys = self._access.keys
+        if keys is not None:
+            record.needs_key = True
+            authorization = _take_key_out(request)
+            if not keys.admits(authorization):
+                return self._resolve_without_key(request, authorization)
+        return self._router.resolve(request.method, request.target)
+
+    def _resolve_without_key(self, request: HttpRequest, authorization: str) -> Resolved:
+        try:
+            route, metric, arguments = self._router.resolve(request.method, request.target)
+        except Refusal:
+            raise unauthorized(authorization) from None
+        path = path_of(request.target).removesuffix("/")
+        if _PAGE.fullmatch(path):
+            return route, metric, arguments
+        endpoint = partial(_only_status, route, *_PROBES[path]) if path in _PROBES else partial(_refuse, authorization)
+        return route._replace(endpoint=endpoint), metric, {}
+
+
+def _take_key_out(request: HttpRequest) -> str:
+    """So that nothing after this can pass it on or log it."""
     request.sent_headers = {name: text for name, text in request.sent_headers.items() if name.lower() != KEY_HEADER}
-    if keys.admits(authorization):
-        return router.resolve(request.method, request.target)
-    try:
-        route, metric, arguments = router.resolve(request.method, request.target)
-    except Refusal:
-        raise unauthorized(authorization) from None
-    path = path_of(request.target).removesuffix("/")
-    if _PAGE.fullmatch(path):
-        return route, metric, arguments
-    endpoint = partial(_only_status, route, *_PROBES[path]) if path in _PROBES else partial(_refuse, authorization)
-    return route._replace(endpoint=endpoint), metric, {}
+    return request.headers.pop(KEY_HEADER, "")
 
 
 async def _only_status(

@@ -12,6 +12,7 @@ class Access(NamedTuple):
     keys: KeyFile | None = None
     tls: Tls | None = None
     origins: tuple[str, ...] = ()  # whose pages may call it from a browser
+    refuses_pages: bool = False  # a browser sends any page's POST, even to loopback, and only hides the answer
 
 
 OPEN = Access()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
 from envelopes._core.errors import EnvelopeError
 from envelopes._core.messages import TRACE_HEADERS, Reply
 from envelopes._engines.engine import Outcome
 from envelopes._engines.errors import Refusal
-from envelopes._gateway.access.guard import resolve_by_key
+from envelopes._gateway.access.guard import Guard
+from envelopes._gateway.access.origins import Origins
 from envelopes._gateway.access.rules import Access
 from envelopes._gateway.budget import SMALL_BYTES
 from envelopes._gateway.data_plane import DataPlane
@@ -18,33 +18,35 @@ from envelopes._gateway.record import RequestRecord
 from envelopes._gateway.rest.responses import as_plain_error, plain_error, send_stream
 from envelopes._gateway.rest.routing import Route, Router
 
-logger = logging.getLogger("envelopes")
-
 
 class RestApp:
     def __init__(self, plane: DataPlane, routes: Sequence[Route], access: Access) -> None:
         self._plane = plane
         self._router = Router(routes)
-        self._keys = access.keys
+        self._origins = Origins(access.origins) if access.origins else None
+        is_open = access == Access(tls=access.tls)
+        self._guard = None if is_open else Guard(self._router, access, self._origins)
 
     async def handle(self, request: HttpRequest) -> None:
-        record, route = RequestRecord(request.headers), None
+        record, route = RequestRecord(request.headers, request), None
         outcome: Outcome
         try:
             try:
                 if request.fault is not None:
                     raise request.fault
-                if self._keys is None:
+                if self._guard is None:
                     route, record.method, arguments = self._router.resolve(request.method, request.target)
                 else:
-                    route, record.method, arguments = resolve_by_key(self._router, self._keys, request)
+                    route, record.method, arguments = self._guard.resolve(request, record)
                 outcome = await route.endpoint(self._plane, request, record, **arguments)
                 if outcome.status >= 400 and isinstance(outcome, Reply):
                     outcome = _traced(request, as_plain_error(outcome) if route.rewords_errors else outcome)
             except ConnectionError:
                 raise  # the caller has gone
             except Exception as error:
-                outcome = _traced(request, _error_reply(error, route))
+                outcome = _traced(request, _error_reply(error, route, record))
+            if self._origins is not None:
+                outcome = self._origins.marked(request, outcome)
             if not isinstance(outcome, Reply):
                 assert route is not None
                 record.status = await send_stream(request, outcome, record.request_id, route.error_form)
@@ -58,10 +60,9 @@ class RestApp:
             self._plane.observe(record)
 
 
-def _error_reply(error: Exception, route: Route | None) -> Reply:
+def _error_reply(error: Exception, route: Route | None, record: RequestRecord) -> Reply:
     if not isinstance(error, EnvelopeError):
-        logger.error("The gateway failed on a request", exc_info=error)
-        error = Refusal(500, "the gateway failed; its log has the details")
+        error = record.report_fault(error)
     refusal = error if isinstance(error, Refusal) else Refusal(error.status, str(error))
     reply = (route.error_form if route else plain_error)(refusal)
     return reply._replace(headers={**reply.headers, **refusal.headers})

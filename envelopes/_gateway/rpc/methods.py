@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import re
 from collections.abc import Awaitable, Iterator, Mapping
 from typing import Any, Callable
@@ -13,11 +12,8 @@ from google.protobuf.message import DecodeError
 
 from envelopes._core.errors import EnvelopeError, RequestError
 from envelopes._core.messages import JSON_HEADERS, TRACE_HEADERS
-from envelopes._engines.errors import Refusal
 from envelopes._gateway.data_plane import NOT_FOR_HANDLERS, DataPlane
-from envelopes._gateway.record import RequestRecord
-
-logger = logging.getLogger("envelopes")
+from envelopes._gateway.record import GrpcCall, RequestRecord
 
 Method = Callable[[DataPlane, Any, Any, RequestRecord], Awaitable[Any]]
 
@@ -42,27 +38,37 @@ _METADATA_KEY = re.compile(r"[a-z0-9_.-]+")
 
 
 def unary(plane: DataPlane, method: Method, request_type: Any, metric: str = "") -> Any:
+    name = request_type.DESCRIPTOR.name.removesuffix("Request")
+
     async def handle(data: bytes, context: Any) -> bytes:
         try:
-            with recorded(plane, context, metric, len(data)) as record:
+            with recorded(plane, context, metric, len(data), name) as record:
                 answer: bytes = (await method(plane, parsed(request_type, data), context, record)).SerializeToString()
                 return answer
         except EnvelopeError as error:
-            code = _CODES.get(error.status, _Code.INVALID_ARGUMENT if error.status < 500 else _Code.INTERNAL)
-            traces = [(key, value) for key, value in context.invocation_metadata() if key in TRACE_HEADERS]
-            await context.abort(code, details(error), tuple(traces))
+            await abort(context, error)
             raise
 
     return grpc.unary_unary_rpc_method_handler(handle)
 
 
+async def abort(context: Any, error: EnvelopeError) -> None:
+    code = _CODES.get(error.status, _Code.INVALID_ARGUMENT if error.status < 500 else _Code.INTERNAL)
+    traces = [(key, value) for key, value in context.invocation_metadata() if key in TRACE_HEADERS]
+    await context.abort(code, details(error), tuple(traces))
+
+
+def new_record(name: str, context: Any) -> RequestRecord:
+    return RequestRecord(dict(_carried(context.invocation_metadata())), GrpcCall(name, context))
+
+
 @contextlib.contextmanager
-def recorded(plane: DataPlane, context: Any, metric: str, size: int) -> Iterator[RequestRecord]:
+def recorded(plane: DataPlane, context: Any, metric: str, size: int, name: str = "") -> Iterator[RequestRecord]:
     """Lets no error out but an `EnvelopeError`: gRPC would send any other's text to the caller.
 
     gRPC has read a message before we hear of it, so one that the budget has no room for is refused at once.
     """
-    record, taken = RequestRecord(dict(_carried(context.invocation_metadata()))), 0
+    record, taken = new_record(name or metric, context), 0
     record.method = metric
     try:
         if metric:
@@ -73,10 +79,9 @@ def recorded(plane: DataPlane, context: Any, metric: str, size: int) -> Iterator
     except EnvelopeError as error:
         record.status = error.status
         raise
-    except Exception:
-        logger.exception("The gateway failed on a request")
+    except Exception as error:
         record.status = 500
-        raise Refusal(500, "the gateway failed; its log has the details") from None
+        raise record.report_fault(error) from None
     finally:
         plane.budget.give_back(taken)
         plane.observe(record)

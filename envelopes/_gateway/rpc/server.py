@@ -7,6 +7,7 @@ import grpc
 from envelopes._gateway.access.rules import Access
 from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.rpc import tfserving_methods, v2_methods
+from envelopes._gateway.rpc.guard import Guard
 
 _UNTIL_CLOSED_SECONDS = 86_400
 _OPTIONS = {
@@ -25,13 +26,15 @@ _OPTIONS = {
 class GrpcServer:
     def __init__(self, address: str, max_bytes: int, access: Access) -> None:
         self._server = grpc.aio.server(options=[*_OPTIONS.items(), ("grpc.max_receive_message_length", max_bytes)])
+        self._keys = access.keys
         if access.tls is None:
             self.port: int = self._server.add_insecure_port(address)
         else:
             self.port = self._server.add_secure_port(address, access.tls.grpc_credentials())
 
     async def start(self, plane: DataPlane) -> None:
-        self._server.add_generic_rpc_handlers([*v2_methods.handlers(plane), *tfserving_methods.handlers(plane)])
+        services = [*v2_methods.handlers(plane), *tfserving_methods.handlers(plane)]
+        self._server.add_generic_rpc_handlers([Guard(plane, self._keys, services)] if self._keys else services)
         await self._server.start()
 
     async def drain(self) -> None:
