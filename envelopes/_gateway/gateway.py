@@ -52,10 +52,17 @@ class Gateway:
         for listener in self._listeners:
             await listener.start(plane)
 
+    def give_notice(self) -> None:
+        """Serves on, but fails readiness and closes each HTTP connection after its next answer."""
+        if self._plane is not None:
+            self._plane.is_draining = True
+            for listener in self._listeners:
+                listener.give_notice()
+
     async def drain(self) -> None:
         """Takes no new requests, and returns when those in flight are answered."""
         if self._plane is not None:
-            self._plane.is_draining = True
+            self.give_notice()
             await asyncio.gather(self._grpc.drain(), *(listener.drain() for listener in self._listeners))
 
     async def __aenter__(self) -> Gateway:

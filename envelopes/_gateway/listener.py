@@ -35,6 +35,10 @@ class Listener:
         self._server = HttpServer(RestApp(plane, self.routes, self.access).handle, plane.max_bytes, plane.budget)
         await self._server.start(self._socket, tls.context if tls else None)
 
+    def give_notice(self) -> None:
+        if self._server is not None:
+            self._server.is_draining = True
+
     async def drain(self) -> None:
         if self._server is not None:
             await self._server.drain()

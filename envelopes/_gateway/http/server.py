@@ -15,6 +15,7 @@ from envelopes._gateway.http.request import STALL_SECONDS, HttpRequest
 _UNREAD_SECONDS = 30
 _BACKLOG = 2048
 _SWEEP_SECONDS = 1
+_LAST_REQUESTS_SECONDS = 0.5
 _LAST_ANSWERS_SECONDS = 0.5
 
 
@@ -43,13 +44,20 @@ class HttpServer:
         )
 
     async def drain(self) -> None:
-        """Takes no more connections, and returns when no request is in flight."""
+        """Takes no more connections, and returns when no request is in flight.
+
+        An open connection may have a request on its way, so it gets a moment to bring it. Those that stay idle are
+        closed at the end: a caller then connects anew, where it would get a 503 from an engine that is stopping.
+        """
         self.is_draining = True
         if self._listener is not None:
             self._listener.close()
-        await asyncio.sleep(0.05)  # for requests that have arrived, but not been read
-        while any(connection.is_busy for connection in self.connections):
+        patience = self.loop.time() + _LAST_REQUESTS_SECONDS
+        await asyncio.sleep(0.05)  # for connections that have been accepted, but are not listed yet
+        while any(connection.is_busy or self.loop.time() < patience for connection in self.connections):
             await asyncio.sleep(0.02)
+        for connection in list(self.connections):
+            connection.transport.close()
 
     async def close(self) -> None:
         self._sweeping.cancel()
