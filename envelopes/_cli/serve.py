@@ -12,6 +12,7 @@ import click
 
 from envelopes._cli.extras import require_extra
 from envelopes._cli.packing_options import FLAGS, packing_options
+from envelopes._cli.production_options import production_options
 from envelopes._cli.serve_model import with_model
 from envelopes._serve.options import Options
 
@@ -82,6 +83,7 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
 @click.option("--key-file", type=_FILE, help="That TorchServe's tokens.  [default: key_file.json, if it is there]")
 @click.option("--verbose", is_flag=True, help="Show all that workers and TorchServe print.")
 @click.option("--watch", is_flag=True, help="Follow changes to the store, or to the files of MODEL.")
+@production_options
 @packing_options
 def serve(model: str | None, **flags: Any) -> None:
     """Serve a model, or a store's models, over HTTP and gRPC, until Ctrl-C.

@@ -23,6 +23,7 @@ from envelopes._gateway.gateway import Gateway
 from envelopes._serve.access import check_inference, inference_access
 from envelopes._serve.engines import open_engine
 from envelopes._serve.first_models import first_models
+from envelopes._serve.observers import open_observers
 from envelopes._serve.options import Options
 from envelopes._serve.progress import announce, load_first_models
 from envelopes._serve.properties import read_properties, size_limit, with_defaults
@@ -53,13 +54,16 @@ async def _serve(options: Options) -> None:
         )
     access = inference_access(options)
     async with contextlib.AsyncExitStack() as stack:
+        observers = open_observers(stack, options)
         # The gateway comes first, so that TorchServe cannot pick one of its ports; and so it is closed last.
         gateway = await stack.enter_async_context(
             Gateway(options.host, options.http_port, options.grpc_port, max_bytes, access)
         )
         check_inference(gateway.inference)
         engine = await open_engine(stack, options, plans, properties, max_bytes)
-        await gateway.start(DataPlane(engine, max_bytes, max_pending_bytes))
+        plane = DataPlane(engine, max_bytes, max_pending_bytes)
+        plane.observers += observers
+        await gateway.start(plane)
         if options.model_store and not plans:
             say("The store holds no archives (.mar), so the server will not be ready; make one with envelopes pack.")
         await _first_of(_work(gateway, engine, options, properties), _outlive(engine), stop_signals.get())
