@@ -17,6 +17,7 @@ EXTRAS = {
         "protobuf>=4.25",
         "prometheus-client",
     ],
+    "otel": ["opentelemetry-sdk>=1.27", "opentelemetry-exporter-otlp>=1.27"],
     "huggingface": ["transformers>=4.56", "huggingface-hub", "jinja2", "pillow>=10.1"],
     "speech": ["transformers>=4.56", "av>=12"],
     "onnx": ["onnxruntime>=1.16", "onnx>=1.15"],

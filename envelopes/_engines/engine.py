@@ -26,6 +26,7 @@ class Inference:
     query: Sequence[tuple[str, str]] = ()  # on SageMaker's routes, further fields of the row
 
     queue_seconds: float | None = None
+    handler_began = 0.0  # on the monotonic clock
     handler_seconds: float | None = None
     batch_size: int | None = None  # how many requests shared its call of the handler
 

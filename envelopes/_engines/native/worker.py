@@ -189,7 +189,7 @@ class Worker:
                     if began:
                         inference = job.inference
                         inference.queue_seconds, inference.handler_seconds = began - job.arrived, seconds
-                        inference.batch_size = call_size
+                        inference.handler_began, inference.batch_size = began, call_size
                     job.answer(Reply(body, JSON_HEADERS if headers is None else headers, status))
             elif kind == BATCH_DONE:
                 self._end_batch(event[1])
