@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import tarfile
 import zipfile
@@ -12,13 +13,17 @@ from envelopes._archive.reading import DAMAGE, is_tarred
 from envelopes._core.errors import ConfigError, quote
 
 
-def unpack(path: Path, folder: Path) -> Path:
+def unpack(path: Path, folder: Path, copies_folder: bool = False) -> Path:
     """The model's folder: `folder`, or `path` itself if that is unpacked already, as under TorchServe."""
-    if path.is_dir():
+    if path.is_dir() and not copies_folder:
         return path.resolve()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if is_tarred(path):
+        if path.is_dir():
+            shutil.copytree(path, folder, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+            for inner, _, _ in os.walk(folder):  # a read-only copy could not be removed
+                os.chmod(inner, 0o700)
+        elif is_tarred(path):
             _unpack_tar(path, folder)
         else:
             with zipfile.ZipFile(path) as zipped:

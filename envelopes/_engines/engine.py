@@ -102,8 +102,8 @@ class Engine(ABC):
     async def set_default(self, servable: Servable) -> None:
         self.catalogue.set_default(servable)
 
-    async def refresh(self) -> None:  # noqa: B027
-        """Called before a request is refused, for an engine whose catalogue may lag."""
+    async def refresh(self, name: str = "") -> None:  # noqa: B027
+        """Called before a request is refused, for an engine whose catalogue may lag. `name` is the model's."""
 
     def queue_depth(self, servable: Servable) -> int | None:
         return None

@@ -48,6 +48,7 @@ class ModelPlan(NamedTuple):
     archive: Archive
     name: str
     settings: ModelSettings
+    copies_folder: bool = False  # an unpacked archive that is watched may change while its workers still need it
 
     @property
     def version(self) -> str:

@@ -48,7 +48,7 @@ class DataPlane:
 
     async def find(self, record: RequestRecord, name: str, version: str) -> Servable:
         if self.catalogue.trouble or self.catalogue.lookup(name, version) is None:
-            await self.engine.refresh()
+            await self.engine.refresh(name)
         record.servable = self.catalogue.find(name, version)
         return record.servable
 
@@ -56,7 +56,7 @@ class DataPlane:
         """The servable for an inference request, if it can take one."""
         servable = record.servable = self.catalogue.lookup(name, version)
         if servable is None or not servable.is_ready or self.catalogue.trouble:
-            await self.engine.refresh()
+            await self.engine.refresh(name)
             servable = record.servable = self.catalogue.find(name, version)
             if not servable.takes_requests:
                 raise servable.unavailable()

@@ -14,13 +14,12 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from envelopes._archive.reading import Archive
 from envelopes._archive.unpacking import unpack
 from envelopes._core.errors import ConfigError
 from envelopes._engines.console import say
 from envelopes._engines.native.messages import Launch
 from envelopes._engines.native.worker import LoadFailed
-from envelopes._engines.plan import is_true
+from envelopes._engines.plan import ModelPlan, is_true
 
 _LINES_OF_A_FAILURE = 20
 
@@ -28,8 +27,8 @@ _LINES_OF_A_FAILURE = 20
 class Installation:
     """Once it has succeeded, workers start from these files, whatever becomes of the archive in the store."""
 
-    def __init__(self, home: Path, archive: Archive, properties: Mapping[str, str]) -> None:
-        self._archive = archive
+    def __init__(self, home: Path, plan: ModelPlan, properties: Mapping[str, str]) -> None:
+        self._archive, self._copies_folder = plan.archive, plan.copies_folder
         self._properties = properties
         self._folder = home / "models" / uuid.uuid4().hex
         self._packages = self._folder.with_suffix(".packages")
@@ -49,7 +48,7 @@ class Installation:
     async def _install(self) -> Launch:
         archive = self._archive
         try:
-            folder = await asyncio.to_thread(unpack, archive.path, self._folder)
+            folder = await asyncio.to_thread(unpack, archive.path, self._folder, self._copies_folder)
         except ConfigError as error:
             raise LoadFailed(str(error)) from None
         python = await self._make_venv() if archive.config.get("useVenv") is True else None

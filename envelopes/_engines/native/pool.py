@@ -62,7 +62,7 @@ class Pool:
         self.dispatcher = Dispatcher(
             self.servable, self._rules.is_async, config.get("useJobTicket") is True, shared.on_metric or say
         )
-        self.installation = Installation(shared.home, plan.archive, shared.properties)
+        self.installation = Installation(shared.home, plan, shared.properties)
         self._label = f"{plan.name}_{plan.version}"
         self._seats: list[_Seat] = []
         self._leaving: list[_Seat] = []
