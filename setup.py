@@ -20,6 +20,7 @@ EXTRAS = {
     "otel": ["opentelemetry-sdk>=1.27", "opentelemetry-exporter-otlp>=1.27"],
     "huggingface": ["transformers>=4.56", "huggingface-hub", "jinja2", "pillow>=10.1"],
     "speech": ["transformers>=4.56", "av>=12"],
+    "parquet": ["pyarrow>=14"],
     "onnx": ["onnxruntime>=1.16", "onnx>=1.15"],
 }
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})

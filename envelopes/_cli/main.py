@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 import envelopes
+from envelopes._cli.compare import compare
 from envelopes._cli.infer import infer
 from envelopes._cli.inspect import inspect
 from envelopes._cli.pack import pack
@@ -24,7 +25,7 @@ class _OneLineMistakes(click.Group):
 
 @click.group(
     cls=_OneLineMistakes,
-    commands=[pack, serve, inspect, infer],
+    commands=[pack, serve, inspect, infer, compare],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(envelopes.__version__, prog_name="torchserve-envelopes")
