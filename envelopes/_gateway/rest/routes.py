@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from envelopes._gateway.openapi import endpoints as openapi
 from envelopes._gateway.rest import endpoints, text_endpoints
 from envelopes._gateway.rest.responses import torchserves_error
 from envelopes._gateway.rest.routing import GET, POST, Route
@@ -43,4 +44,5 @@ ROUTES = (
     ),
     *text_endpoints.ROUTES,
     Route(GET, "/metrics", endpoints.prometheus),
+    *openapi.ROUTES,
 )
