@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from envelopes._gateway.openapi import endpoints as openapi
-from envelopes._gateway.rest import endpoints, text_endpoints
+from envelopes._gateway.rest import batch_transform, endpoints, text_endpoints
 from envelopes._gateway.rest.responses import torchserves_error
 from envelopes._gateway.rest.routing import GET, POST, Route
 
@@ -34,6 +34,7 @@ ROUTES = (
     Route(
         POST, "/invocations|/models/(?P<name>[^/]+)/invoke", endpoints.invocations, "invocations", rewords_errors=True
     ),
+    *batch_transform.ROUTES,
     # `curl -T FILE`, as in TorchServe's manual, sends PUT.
     Route(
         ("POST", "PUT", "GET"),
