@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from envelopes._cli.packing_options import FLAGS, read_order
 from envelopes._cli.printing import one_line_for
 from envelopes._serve.options import Options
+
+if TYPE_CHECKING:
+    from envelopes._packing.order import Order
+    from envelopes._serve.packed_model import PackedModel
 
 
 @contextlib.contextmanager
@@ -29,28 +34,41 @@ def with_model(options: Options, model: str | None, packing: Mapping[str, Any]) 
     if options.model_store or options.attach:
         raise click.ClickException("give a MODEL, --model-store or --attach, and only one of them")
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # until the server takes it over
-    with tempfile.TemporaryDirectory(prefix="envelopes-store-") as store:
+    with contextlib.ExitStack() as stack:
+        store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="envelopes-store-")))
+        options = options._replace(model_store=store)
         with one_line_for(ValueError):
-            options = _filled(options._replace(model_store=Path(store)), Path(store), model, packing, given)
+            if not _link_archive(model, store, given):
+                order = read_order(model, packing, store, force=True, verbose=options.verbose)
+                options = options._replace(model=_packed(order, options.watch, stack))
         yield options
 
 
-def _filled(options: Options, store: Path, model: str | None, packing: Mapping[str, Any], given: list[str]) -> Options:
+def _link_archive(model: str | None, store: Path, given: list[str]) -> bool:
+    """Whether `model` is packed already."""
     from envelopes._archive.reading import read_archive
     from envelopes._archive.store import archives_in, is_archive, kserve_layout
+
+    path = Path(model or "").expanduser()
+    if not model or not path.exists():
+        return False
+    if not is_archive(path):
+        if path.is_dir() and not (path / "config.json").exists() and archives_in(kserve_layout(path)[0]):
+            raise ValueError(f"{model} is a model store; run: envelopes serve --model-store {model}")
+        return False
+    if given:
+        raise ValueError(f"{model} is packed already, so {given[0]} cannot change it; leave it out")
+    read_archive(path)  # so that a fault is named by the user's own path
+    (store / Path(os.path.abspath(path)).name.lstrip(".")).symlink_to(path.absolute())
+    return True
+
+
+def _packed(order: Order, watches: bool, stack: contextlib.ExitStack) -> PackedModel:
     from envelopes._engines import console
+    from envelopes._packing.trial_process import TrialProcess
     from envelopes._serve.packed_model import PackedModel
 
-    path = Path(model or "").expanduser().absolute()
-    if model and path.exists() and is_archive(path):
-        if given:
-            raise ValueError(f"{model} is packed already, so {given[0]} cannot change it; leave it out")
-        read_archive(path)  # so that a fault is named by the user's own path
-        (store / path.resolve().name).symlink_to(path)
-        return options
-    if model and path.is_dir() and not (path / "config.json").exists() and archives_in(kserve_layout(path)[0]):
-        raise ValueError(f"{model} is a model store; run: envelopes serve --model-store {model}")
     try:
-        return options._replace(model=PackedModel(read_order(model, packing, store, True, options.verbose)))
+        return PackedModel(order, stack.enter_context(TrialProcess(order.verbose, is_reused=watches)))
     finally:
         console.flush()

@@ -21,15 +21,14 @@ _POLL_SECONDS = 0.05
 
 
 class PackedModel:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, trial: TrialProcess) -> None:
         """Packs it for the first time. Raises ValueError or OSError for a mistake."""
-        self._order = order
+        self._order, self._trial = order, trial
         self._sources = {path for path in (order.config_file, order.handler and order.handler.path) if path}
         self._snapshot = Snapshot(self._sources)
         self._notes: list[str] = []
         say(f"Packing {order.name} {order.version}")
-        with TrialProcess(order.verbose) as trial:
-            self._pack(trial, self._sources)
+        self._pack(self._sources)
         self._snapshot.extend(self._sources)
 
     @property
@@ -38,18 +37,17 @@ class PackedModel:
         return {"install_py_dep_per_model": "true"} if self._order.requirements_file else {}
 
     async def follow(self, engine: Engine, properties: Mapping[str, str]) -> None:
-        """Never returns. The next trial's process starts before the next edit, so that it has imported torch."""
+        """Never returns."""
         say(f"Watching the files of {self._order.name}")
         while True:
-            with TrialProcess(self._order.verbose) as trial:
-                await self._next_edit()
-                started = time.monotonic()
-                try:
-                    if archive := await self._pack_unless_edited(trial):
-                        servable = await engine.load(plan_for(read_archive(archive), properties))
-                        say(f"Reloaded {servable.title} ({time.monotonic() - started:.1f} s)")
-                except (ValueError, OSError, LaunchError, Refusal) as error:
-                    say(f"Not reloaded, so the old code keeps serving: {error}")
+            await self._next_edit()
+            started = time.monotonic()
+            try:
+                if archive := await self._pack_unless_edited():
+                    servable = await engine.load(plan_for(read_archive(archive), properties))
+                    say(f"Reloaded {servable.title} ({time.monotonic() - started:.1f} s)")
+            except (ValueError, OSError, LaunchError, Refusal) as error:
+                say(f"Not reloaded, so the old code keeps serving: {error}")
 
     async def _next_edit(self) -> None:
         """Returns once the files have changed and then rested, since an editor may save in several steps."""
@@ -61,23 +59,25 @@ class PackedModel:
             elif has_changed:
                 return
 
-    async def _pack_unless_edited(self, trial: TrialProcess) -> Path | None:
+    async def _pack_unless_edited(self) -> Path | None:
         """A further edit ends the trial. Otherwise a handler that hangs could never be mended."""
         read: set[Path] = set()
-        packing = asyncio.ensure_future(asyncio.to_thread(self._pack, trial, read))
+        packing = asyncio.ensure_future(asyncio.to_thread(self._pack, read))
         try:
             while not (await asyncio.wait([packing], timeout=_POLL_SECONDS))[0]:
                 if self._snapshot.has_changed():
                     return None
             return packing.result()
         finally:
-            trial.stop()
-            await asyncio.gather(packing, return_exceptions=True)
+            while not packing.done():  # the trial may not have begun yet
+                self._trial.stop()
+                await asyncio.wait([packing], timeout=_POLL_SECONDS)
+            packing.exception()  # so that asyncio does not report it
             self._sources |= read
             self._snapshot.extend(read)
 
-    def _pack(self, trial: TrialProcess, read: set[Path]) -> Path:
-        archive, findings = packer.pack(self._order, trial, read)
+    def _pack(self, read: set[Path]) -> Path:
+        archive, findings = packer.pack(self._order, self._trial, read)
         for note in findings.notes:
             if note not in self._notes:
                 say(note)

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import requests
 from packing.tools import loaded, succeeds
+from support.rig import together, torchserve
 
 from envelopes import Message, Tensor, TensorHandler
 from envelopes._archive.reading import read_archive
@@ -101,3 +103,20 @@ def test_the_users_own_word_stands_with_a_note():
         "pack", "h.py", "--sample-input", "x=x.npy", "--config-file", "c.yaml"
     )
     assert read_archive(Path("model_store/h.mar")).config == {"envelope": {"share_calls": True}}
+
+
+@pytest.mark.server
+@pytest.mark.usefixtures("_in_folder_with_a_sample")
+def test_on_torchserve_the_servers_settings_and_the_finding_both_hold():
+    Path("h.py").write_text(CENTRED_ROWS)
+    succeeds("pack", "h.py", "--sample-input", "x=x.npy")
+    models = '{"h": {"1.0": {"minWorkers": 1, "maxWorkers": 1, "batchSize": 2, "maxBatchDelay": 9000}}}'
+
+    def ask(*values):
+        body = {"inputs": [{"name": "x", "shape": [1, 2], "datatype": "FP32", "data": values}]}
+        return requests.post(f"{server.url}/v2/models/h/infer", json=body, timeout=30).json()["outputs"][0]["data"]
+
+    with torchserve({}, "oip", store="model_store", wait=["h"], models=models, default_response_timeout=77) as server:
+        (described,) = requests.get(f"{server.management}/models/h", timeout=10).json()
+        assert (described["batchSize"], described["responseTimeout"]) == (2, 77)
+        assert together(lambda: ask(1, 3), lambda: ask(30, 40)) == [[-1, 1], [-5, 5]]

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import logging
 import os
+import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from envelopes._core.errors import RequestError
 from envelopes._packing.errors import PackError
@@ -47,7 +48,31 @@ def _answer(plan: Plan) -> dict[str, Any]:
         }
 
 
+def _answer_and_exit(line: str, answer_file: Path) -> NoReturn:
+    status = 1
+    try:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        answer_file.write_text(json.dumps(_answer(Plan.from_json(line))), "ascii")
+        status = 0
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(status)  # a thread that the handler started must not keep this process alive
+
+
+def _main(answer_file: Path, forks: bool) -> None:
+    """`TrialProcess` describes the exchange."""
+    reports = os.dup(1)
+    os.dup2(2, 1)
+    if forks:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server ends it
+    for line in sys.stdin:
+        if not forks or not (child := os.fork()):
+            os.close(reports)
+            _answer_and_exit(line, answer_file)
+        os.write(reports, b"%d\n" % child)
+        os.write(reports, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+
 if __name__ == "__main__":
-    if plan_text := sys.stdin.read():  # empty if the command has ended without one
-        Path(sys.argv[1]).write_text(json.dumps(_answer(Plan.from_json(plan_text))), "ascii")
-    os._exit(0)  # a thread that the handler started must not keep this process alive
+    _main(Path(sys.argv[1]), "--fork" in sys.argv)
