@@ -8,8 +8,6 @@ spec:
     maxReplicas: 5
     scaleMetric: concurrency
     scaleTarget: 16
-    # Longer than the 25 seconds that the server gives requests in flight.
-    terminationGracePeriodSeconds: 40
     model:
       runtime: torchserve-envelopes
       modelFormat:
