@@ -20,6 +20,10 @@ spec:
         - --host=0.0.0.0
         - --http-port=8080
         - --grpc-port=8081
+        # An eighth of the memory limit below: workers need the rest for the model, and to decode a body.
+        - --max-pending-bytes=512MiB
+        # Kubernetes may send requests for a few seconds after it has told a pod to stop.
+        - --shutdown-delay=5
       env:
         # torch counts the node's cores, not the container's.
         - name: OMP_NUM_THREADS
@@ -30,6 +34,8 @@ spec:
         allowPrivilegeEscalation: false
         capabilities:
           drop: [ALL]
+        seccompProfile:
+          type: RuntimeDefault
       resources:
         requests:
           cpu: "2"

@@ -81,6 +81,13 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
     help="Use a TorchServe that already runs, in place of --model-store.",
 )
 @click.option("--key-file", type=_FILE, help="That TorchServe's tokens.  [default: key_file.json, if it is there]")
+@click.option(
+    "--shutdown-delay",
+    type=click.FloatRange(0, 3600),
+    default=0,
+    metavar="SECONDS",
+    help="After a stop signal, fail readiness but serve on for this long, while a load balancer turns away.",
+)
 @click.option("--verbose", is_flag=True, help="Show all that workers and TorchServe print.")
 @click.option("--watch", is_flag=True, help="Follow changes to the store, or to the files of MODEL.")
 @production_options

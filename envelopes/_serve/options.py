@@ -29,6 +29,7 @@ class Options(NamedTuple):
     tls_client_ca: Path | None = None
     cors_origins: tuple[str, ...] = ()
     access_log: str | None = None
+    shutdown_delay: float = 0
     verbose: bool = False
     watch: bool = False
     model: PackedModel | None = None  # what the store holds, if the user named a model in its place

@@ -68,7 +68,7 @@ async def _serve(options: Options) -> None:
             say("The store holds no archives (.mar), so the server will not be ready; make one with envelopes pack.")
         await _first_of(_work(gateway, engine, options, properties), _outlive(engine), stop_signals.get())
         say("Stopping once the requests in flight are answered; a second Ctrl-C stops at once.")
-        await _first_of(gateway.drain(), asyncio.sleep(_DRAIN_SECONDS), stop_signals.get())
+        await _first_of(_wind_down(gateway, options.shutdown_delay), stop_signals.get())
 
 
 def _models_and_properties(options: Options) -> tuple[list[ModelPlan], dict[str, str]]:
@@ -87,6 +87,13 @@ async def _work(gateway: Gateway, engine: Engine, options: Options, properties: 
     if options.watch and options.model:
         await options.model.follow(engine, properties)
     await asyncio.Future()  # only a failure ends this
+
+
+async def _wind_down(gateway: Gateway, delay: float) -> None:
+    """Closing a port resets the connections that wait to be accepted, so a balancer must turn away before that."""
+    gateway.give_notice()
+    await asyncio.sleep(delay)
+    await _first_of(gateway.drain(), asyncio.sleep(_DRAIN_SECONDS))
 
 
 async def _outlive(engine: Engine) -> None:

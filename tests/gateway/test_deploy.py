@@ -1,37 +1,91 @@
-"""deploy/, as far as it can be run with no container engine."""
+"""deploy/, as far as it can be run with no container engine and no cluster."""
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 import requests
 import yaml
 from support.gateway import gateway
 from support.manual import ROOT
-from support.rig import HANDLERS, SCRIPTS, archive, free_ports
+from support.rig import HANDLERS, archive, free_ports
 
 import envelopes
 
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 RUNTIME = yaml.safe_load((ROOT / "deploy/cluster-serving-runtime.yaml").read_text())
-MODEL = yaml.safe_load((ROOT / "deploy/inference-service.yaml").read_text())["spec"]["predictor"]["model"]
 (CONTAINER,) = RUNTIME["spec"]["containers"]
-PROBES = [MODEL[kind]["httpGet"] for kind in ("livenessProbe", "readinessProbe")]
+HTTP, GRPC = (
+    yaml.safe_load((ROOT / f"deploy/{name}.yaml").read_text())["spec"]["predictor"]
+    for name in ("inference-service", "inference-service-grpc")
+)
+each_service = pytest.mark.parametrize("predictor", [HTTP, GRPC], ids=["http", "grpc"])
+
+# KServe keeps these fields for itself, and hands the others to Knative as those of a pod and of a container.
+KSERVES_OWN = {"minReplicas", "maxReplicas", "scaleMetric", "scaleTarget", "timeout", "model"}
+KSERVES_OWN |= {"runtime", "modelFormat", "protocolVersion", "storageUri"}
+# What Knative allows by default (pkg/apis/serving/fieldmask.go), of all that a service like ours might set.
+KNATIVES_POD = {"serviceAccountName", "volumes", "imagePullSecrets"}
+KNATIVES_CONTAINER = {"name", "image", "args", "env", "ports", "resources", "securityContext", "volumeMounts"}
+KNATIVES_CONTAINER |= {"livenessProbe", "readinessProbe", "startupProbe"}
 
 
 def instruction(name):
     return json.loads(re.search(rf"^{name} (.*)", DOCKERFILE, re.MULTILINE)[1])
 
 
-def test_the_image_the_runtime_and_the_service_agree():
-    assert CONTAINER["args"] == instruction("CMD")
+def flag(name):
+    return dict(argument.split("=") for argument in CONTAINER["args"])[name]
+
+
+def test_the_image_and_the_runtime_agree():
+    assert set(instruction("CMD")) <= set(CONTAINER["args"])
     assert CONTAINER["image"].endswith(f":{envelopes.__version__}")
-    assert MODEL["runtime"] == RUNTIME["metadata"]["name"]
-    assert MODEL["protocolVersion"] in RUNTIME["spec"]["protocolVersions"]
-    ports = {RUNTIME["spec"]["annotations"]["prometheus.kserve.io/port"], *(probe["port"] for probe in PROBES)}
-    assert all(f"--http-port={port}" in CONTAINER["args"] for port in ports)
+    assert RUNTIME["spec"]["annotations"]["prometheus.kserve.io/port"] == flag("--http-port")
     copied = [name for line in re.findall(r"^COPY (.*) \S+$", DOCKERFILE, re.MULTILINE) for name in line.split()]
-    assert all((ROOT / name).exists() for name in copied)
+    admitted = (ROOT / "deploy/Dockerfile.dockerignore").read_text().split()
+    assert [name for name in copied if not ((ROOT / name).exists() and f"!{name}" in admitted)] == []
+
+
+def test_bodies_leave_most_of_the_memory_to_the_workers():
+    limit_mib = 1024 * int(CONTAINER["resources"]["limits"]["memory"].removesuffix("Gi"))
+    assert int(flag("--max-pending-bytes").removesuffix("MiB")) <= limit_mib / 8
+
+
+@each_service
+def test_a_service_names_the_runtime_and_the_port_of_its_protocol(predictor):
+    model = predictor["model"]
+    assert model["runtime"] == RUNTIME["metadata"]["name"]
+    assert model["protocolVersion"] in RUNTIME["spec"]["protocolVersions"]
+    grpc_ports = [{"name": "h2c", "containerPort": int(flag("--grpc-port"))}]
+    assert model.get("ports") == (grpc_ports if model["protocolVersion"] == "grpc-v2" else None)
+
+
+@each_service
+def test_knative_allows_each_field(predictor):
+    assert predictor.keys() - KSERVES_OWN - KNATIVES_POD == set()
+    assert {*CONTAINER, *predictor["model"]} - KSERVES_OWN - KNATIVES_CONTAINER == set()
+
+
+@each_service
+def test_http_probes_reach_the_http_port_under_knative(predictor):
+    """Knative moves a liveness probe to the one port that it routes, 8080 if none is named. Readiness stays."""
+    model, http_port = predictor["model"], int(flag("--http-port"))
+    (routed,) = model.get("ports", [{"containerPort": 8080}])
+    assert model["readinessProbe"]["httpGet"]["port"] == http_port
+    if "httpGet" in model["livenessProbe"]:
+        assert model["livenessProbe"]["httpGet"]["port"] == routed["containerPort"] == http_port
+
+
+def passes_the_grpc_services_liveness_probe(url):
+    program, *arguments = GRPC["model"]["livenessProbe"]["exec"]["command"]
+    assert program == "python"
+    own_url = f"http://127.0.0.1:{flag('--http-port')}"
+    assert own_url in arguments[-1]
+    command = [sys.executable, *(argument.replace(own_url, url) for argument in arguments)]
+    return subprocess.run(command, capture_output=True).returncode == 0
 
 
 @pytest.mark.server
@@ -49,19 +103,22 @@ def test_the_entry_command_serves_a_folder_made_for_kserve(tmp_path):
         "max_request_size=90000\nmodel_store=/mnt/models/model-store\n"
         f"model_snapshot={json.dumps({'name': 'startup.cfg', 'modelCount': 1, 'models': {'renamed': versions}})}\n"
     )
-    init, separator, program, *verb = instruction("ENTRYPOINT")
-    assert (init, separator) == ("tini", "--")
+    init, separator, program, *module = instruction("ENTRYPOINT")
+    assert (init, separator, program) == ("tini", "--", "python")
     # The later --host and ports that `gateway` adds win, so nothing listens beyond loopback.
     arguments = [argument.replace("/mnt/models", str(tmp_path)) for argument in CONTAINER["args"]]
     (tmp_path / "more.properties").write_text("max_request_size=50000\n")
-    arguments += ["--ts-config", tmp_path / "more.properties"]
+    arguments += ["--ts-config", tmp_path / "more.properties", "--shutdown-delay=0"]
     variables = {"TS_SERVICE_ENVELOPE": "kservev2", "TS_INFERENCE_ADDRESS": f"http://127.0.0.1:{port}"}
-    with gateway(None, *arguments, command=[SCRIPTS / program, *verb], environment=variables) as running:
+    with gateway(None, *arguments, command=[sys.executable, *module], environment=variables) as running:
 
         def post(path, **options):
             return requests.post(running.url + path, timeout=30, **options)
 
-        assert all(requests.get(running.url + probe["path"], timeout=30).ok for probe in PROBES)
+        probes = [HTTP["model"]["livenessProbe"], HTTP["model"]["readinessProbe"], GRPC["model"]["readinessProbe"]]
+        assert all(requests.get(running.url + probe["httpGet"]["path"], timeout=30).ok for probe in probes)
+        assert passes_the_grpc_services_liveness_probe(running.url)
+        assert not passes_the_grpc_services_liveness_probe(f"{running.url}/elsewhere")
         body = {"inputs": [{"name": "x", "shape": [1, 1], "datatype": "INT32", "data": [7]}]}
         answer = post("/v2/models/renamed/infer", json=body).json()
         assert (answer["model_name"], answer["model_version"]) == ("renamed", "1.0")
