@@ -18,11 +18,13 @@ _LONGEST_BODY = 600
 _LARGEST_EXAMPLE = 5_000_000  # numbers; a larger one would hold up the server while it is written
 
 
-def suggestion(url: str, servable: Servable) -> str:
+def suggestion(url: str, servable: Servable, needs_key: bool = False) -> str:
     schema = servable.schema or Schema()
     stored = servable.plan.archive.schema if servable.plan else Schema()
     # A worker leaves a large example out of the schema that it reports.
     call = example_call(url, servable.name, stored if stored.example and stored == schema else schema)
+    if needs_key:
+        call += ' -H "Authorization: Bearer $ENVELOPES_API_KEY"'
     guess = "" if schema.inputs else "The model declares no inputs, so those are a guess. "
     return f"Try:\n    {call}\n{guess}Every model can be tried in a browser, at {url}/docs"
 

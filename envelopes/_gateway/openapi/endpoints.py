@@ -31,7 +31,8 @@ async def openapi(plane: DataPlane, request: HttpRequest, record: RequestRecord)
     schemas: dict[str, dict[str, Schema]] = {name: {} for name in defaults}
     for servable, schema in zip(servables, await asyncio.gather(*(_schema(plane, one) for one in servables))):
         schemas[servable.name][servable.version] = schema
-    return document(openapi_document([DocumentedModel(name, schemas[name], one) for name, one in defaults.items()]))
+    models = [DocumentedModel(name, schemas[name], version) for name, version in defaults.items()]
+    return document(openapi_document(models, record.needs_key))
 
 
 async def page(plane: DataPlane, request: HttpRequest, record: RequestRecord, file: str = "index.html") -> Reply:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from urllib.parse import quote
 
 from envelopes._dialects.streams import EVENT_STREAM
+from envelopes._dialects.text import names as dialects
 from envelopes._gateway.openapi.parts import (
     BOOLEAN,
     FILE,
@@ -37,23 +38,24 @@ _SAMPLING = {
 def text_paths(schemas: Mapping[str, Schema]) -> Json:
     """OpenAI's and Cohere's routes name the model in their body, so each is listed under every model that it fits."""
 
-    def fitting(inputs: set[str], output: str) -> list[str]:
+    def fitting(dialect: str) -> list[str]:
+        inputs, output = dialects.TENSORS[dialect]
         return [
             name
             for name, schema in schemas.items()
-            if {spec.name for spec in schema.inputs} == inputs and output in [spec.name for spec in schema.outputs]
+            if {spec.name for spec in schema.inputs} == {*inputs} and output in [spec.name for spec in schema.outputs]
         ]
 
     paths: Json = {}
-    if names := fitting({"text"}, "embedding"):
+    if names := fitting(dialects.OPENAI_EMBEDDINGS):
         paths["/v1/embeddings"] = _embeddings(names)
-    if names := fitting({"text", "text_pair"}, "score"):
+    if names := fitting(dialects.COHERE_RERANK):
         paths |= {"/v1/rerank": _rerank(names), "/v2/rerank": _rerank(names)}
-    if names := fitting({"text"}, "generated_text"):
+    if names := fitting(dialects.OPENAI_COMPLETIONS):
         paths |= {"/v1/completions": _completions(names), "/v1/chat/completions": _chat(names)}
         for name in names:
             paths |= _generate(name)
-    if names := fitting({"audio"}, "text"):
+    if names := fitting(dialects.OPENAI_TRANSCRIPTIONS):
         paths["/v1/audio/transcriptions"] = _transcriptions(names)
     return paths
 
