@@ -42,8 +42,8 @@ EXTRAS["test"] = [
     "torch-workflow-archiver",
     "tritonclient[http,grpc]",
 ]
-EXTRAS["benchmark"] = [*EXTRAS["test"], "matplotlib"]
-EXTRAS["lint"] = ["ruff", "mypy", "types-requests", "types-PyYAML", "types-psutil"]
+EXTRAS["benchmark"] = [*EXTRAS["test"], "matplotlib", "litserve"]
+EXTRAS["lint"] = ["ruff", "mypy", "import-linter>=2.18", "types-requests", "types-PyYAML", "types-psutil"]
 
 setup(
     name="torchserve-envelopes",

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.load import Measurement
 
-_OURS = ("rows", "tensors", "gateway", "gateway-grpc")
+_OURS = ("rows", "tensors", "native", "native-grpc", "java", "java-grpc")
 
 
 def draw(results: Mapping[str, Mapping[str, Measurement | None]], file: Path) -> None:

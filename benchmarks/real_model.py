@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import requests
 import torch
 from support.gateway import gateway
-from support.rig import SCRIPTS, torchserve
+from support.rig import SCRIPTS, free_ports, stop, torchserve, wait_for
 from transformers import AutoModel, AutoTokenizer
 from tritonclient.grpc import service_pb2
 
 import envelopes
 from benchmarks.load import Load, Measurement, grpc_load, http_load, in_turns
+from benchmarks.servers import MODELS
 from benchmarks.tables import LATENCY_CORNER, print_heading, print_row
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -34,12 +39,16 @@ def main() -> None:
         for name, size in names.items():
             flags = ["--name", name, "--batch-size", str(size), "--workers", "1", "--model-store", store]
             subprocess.run([SCRIPTS / "envelopes", "pack", _MODEL, *flags], check=True, capture_output=True)
-        with torchserve({}, store=Path(store), wait=list(names), model_log="warn") as plain, gateway(store) as running:
+        with contextlib.ExitStack() as stack:
+            plain = stack.enter_context(torchserve({}, store=Path(store), wait=list(names), model_log="warn"))
+            running = stack.enter_context(gateway(store))
+            litserve = {name: stack.enter_context(_litserve(size)) for name, size in names.items()}
             routes: dict[str, Callable[[str], Load]] = {
                 "transformers, with no server": lambda name: _in_process(names[name]),
                 "plain TorchServe": partial(_over_http, plain.url),
-                "gateway": partial(_over_http, running.url),
-                "gateway-grpc": partial(_over_grpc, running.grpc),
+                "native": partial(_over_http, running.url),
+                "native-grpc": partial(_over_grpc, running.grpc),
+                "LitServe": lambda name: _over_litserve(litserve[name]),
             }
             columns = [
                 in_turns({label: route(name) for label, route in routes.items()}, _CONNECTIONS, _SECONDS)
@@ -72,6 +81,23 @@ def _over_http(url: str, model: str) -> Load:
     np.testing.assert_allclose(np.linalg.norm(embedding), 1, 1e-4)
     body = json.dumps({"inputs": [{"name": "text", "shape": [1], "datatype": "BYTES", "data": [_TEXT]}]}).encode()
     return partial(http_load, f"{url}/v2/models/{model}/infer", body, {"Content-Type": "application/json"})
+
+
+@contextlib.contextmanager
+def _litserve(batch_size: int) -> Iterator[str]:
+    (port,) = free_ports(1)
+    command = [sys.executable, MODELS / "litserve_embedder.py", _MODEL, str(batch_size), str(port)]
+    process = subprocess.Popen(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, stdout=subprocess.DEVNULL)
+    try:
+        wait_for(lambda: requests.get(f"http://127.0.0.1:{port}/health", timeout=5).ok, 180)
+        yield f"http://127.0.0.1:{port}/predict"
+    finally:
+        stop(process)
+
+
+def _over_litserve(url: str) -> Load:
+    np.testing.assert_allclose(np.linalg.norm(requests.post(url, json={"text": _TEXT}, timeout=60).json()), 1, 1e-4)
+    return partial(http_load, url, json.dumps({"text": _TEXT}).encode(), {"Content-Type": "application/json"})
 
 
 def _over_grpc(address: str, model: str) -> Load:

@@ -19,8 +19,10 @@ SERVERS = {
     "unchecked": "a handler that calls simdjson and orjson itself, and checks nothing",
     "rows": "this envelope, with the same handlers as stock",
     "tensors": "this envelope, with tensor handlers",
-    "gateway": "envelopes serve over HTTP, with tensor handlers",
-    "gateway-grpc": "the same over gRPC, where every tensor is raw",
+    "native": "envelopes serve over HTTP, with tensor handlers",
+    "native-grpc": "the same over gRPC, where every tensor is raw",
+    "java": "envelopes serve --engine torchserve over HTTP, with tensor handlers",
+    "java-grpc": "the same over gRPC",
 }
 ROOMY = {"max_request_size": 1 << 28, "max_response_size": 1 << 28, "job_queue_size": 1000}
 _UNDECODED = {**ROOMY, "decode_input_request": "false"}
@@ -34,15 +36,18 @@ TENSOR_MODELS = _models("tensor_echo.py", "tensor_mean.py")
 
 
 @contextlib.contextmanager
-def started(name: str, speaks_v1: bool = False) -> Iterator[str]:
+def started(name: str, speaks_v1: bool = False, declares_schema: bool = False) -> Iterator[str]:
     """Yields the URL, or the gRPC address."""
-    if name.startswith("gateway"):
+    if name.startswith(("native", "java")):
         with tempfile.TemporaryDirectory() as store:
             for model, keywords in TENSOR_MODELS.items():
                 config = {**keywords.get("config", {}), "minWorkers": 1, "maxWorkers": 1}
+                if declares_schema:  # perf_analyzer makes its requests from it
+                    tensors = [{"name": "x", "datatype": "FP32", "shape": [-1, -1]}]
+                    config["envelope"] = {"inputs": tensors}
                 archive(store, model, keywords["handler"], config)
-            with gateway(store) as running:
-                yield running.grpc if name == "gateway-grpc" else running.url
+            with gateway(store, "--engine", "native" if name.startswith("native") else "torchserve") as running:
+                yield running.grpc if name.endswith("grpc") else running.url
         return
     rows = ("row_handlers:echo", "row_handlers:mean")
     models, envelope, properties = {

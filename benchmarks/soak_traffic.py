@@ -5,6 +5,8 @@ from __future__ import annotations
 import gzip
 import io
 import json
+import socket
+import time
 from typing import Any
 
 import grpc
@@ -12,35 +14,51 @@ import numpy as np
 import requests
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from benchmarks.models.soak_fates import FATES
+
 _SHAPES = [(1, 4), (1, 4), (3, 4), (2, 7), (5, 1), (4, 600)]
 _ROW_FORMS = ("json", "binary", "gzip", "instances")
 _TENSOR_FORMS = (*_ROW_FORMS, "columns", "csv", "npy")
-_STATUSES = {"good": 200, "malformed": 400, "crashing": 500}
+_STATUSES = {"good": 200, "malformed": 400, "crashing": 500, "exiting": 500, "segfaulting": 500, "hanging": 500}
+_MILD_MIX = {"good": 0.9, "malformed": 0.05, "crashing": 0.05}
+_DEADLY_MIX = {**_MILD_MIX, "good": 0.8758, "leaving": 0.02, "exiting": 0.002, "segfaulting": 0.002, "hanging": 0.0002}
 _GRPC_STATUSES = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.INTERNAL: 500}
 _TIMEOUT = 60
 
 
 class Caller:
-    def __init__(self, seed: int, url: str, grpc_address: str | None) -> None:
+    def __init__(self, seed: int, url: str, grpc_address: str | None, kills_workers: bool) -> None:
+        self._mix = _DEADLY_MIX if kills_workers else _MILD_MIX
         self._random = np.random.default_rng(seed)
         self._url = url
         self._session = requests.Session()
         self._stub = grpc_address and service_pb2_grpc.GRPCInferenceServiceStub(grpc.insecure_channel(grpc_address))
 
-    def call(self) -> str:
+    def call(self, kind: str = "") -> str:
         """Returns the kind of request. Raises `AssertionError` for an answer that is not this request's own."""
         pick = self._random.choice
-        kind, model = str(pick(list(_STATUSES), p=[0.9, 0.05, 0.05])), str(pick(["rows", "tensors"]))
+        kind, model = kind or str(pick(list(self._mix), p=list(self._mix.values()))), str(pick(["rows", "tensors"]))
         form = str(pick([*(_ROW_FORMS if model == "rows" else _TENSOR_FORMS), *(["grpc"] if self._stub else [])]))
         values = self._random.integers(0, 2**40, _SHAPES[pick(len(_SHAPES))])
         tag = f"t{values.flat[0]}"
-        if kind == "crashing":
-            values.flat[-1] = -13
+        if kind == "leaving":
+            self._leave(*_encoded(model, "json", values, tag)[:2])
+            return kind
+        if kind in FATES:
+            values.flat[-1] = FATES[kind]
         send = self._over_grpc if form == "grpc" else self._over_http
         status, answer = send(model, form, values, tag, kind == "malformed")
         assert status == _STATUSES[kind], (kind, model, form, status, answer)
         assert status != 200 or np.array_equal(answer, values + 1), (model, form, values, answer)
         return kind
+
+    def _leave(self, path: str, body: bytes) -> None:
+        """In mid-upload, in the queue, or while the handler runs."""
+        sent = b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (path.encode(), len(body), body)
+        host, port = self._url.removeprefix("http://").split(":")
+        with socket.create_connection((host, int(port)), _TIMEOUT) as connection:
+            connection.sendall(sent[: -10 if self._random.random() < 0.3 else None])
+            time.sleep(self._random.random() / 100)
 
     def _over_grpc(self, model: str, form: str, values: Any, tag: str, is_cut: bool) -> tuple[int | None, Any]:
         request = service_pb2.ModelInferRequest(

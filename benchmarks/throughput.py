@@ -22,6 +22,14 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 Results = Mapping[str, Mapping[str, Optional[Measurement]]]
 
+# The encodings that a server does not have. The KServe peer's models are written for v2.
+_NOT_SPOKEN = {
+    "stock": ["binary"],
+    "triton": ["instances"],
+    "mlserver": ["binary", "instances"],
+    "kserve": ["instances"],
+}
+
 
 @click.command(epilog="\b\n" + "\n".join(f"{name}: {meaning}" for name, meaning in SERVERS.items()))
 @click.argument("servers", nargs=-1)
@@ -29,13 +37,13 @@ Results = Mapping[str, Mapping[str, Optional[Measurement]]]
 @click.option("--seconds", default=3, show_default=True, help="Of each of five rounds, after a warm-up of four.")
 @click.option("--chart", type=click.Path(path_type=Path), help="Draws the table into this file.")
 def main(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: int, chart: Path | None) -> None:
-    """Compares SERVERS, by default stock, floor, rows and tensors. NAME=URL is one that already runs."""
+    """Compares SERVERS, by default stock, floor, rows, tensors and native. NAME=URL is one that already runs."""
     if not shutil.which("wrk"):
         raise click.ClickException("the benchmark needs wrk; install it with your system's package manager")
     for server in servers:
         if server not in SERVERS and "=" not in server:
             raise click.BadParameter(f"{server} is not NAME=URL or one of {', '.join(SERVERS)}")
-    results = _measure_all(servers or ("stock", "floor", "rows", "tensors"), workloads, seconds)
+    results = _measure_all(servers or ("stock", "floor", "rows", "tensors", "native"), workloads, seconds)
     print_heading(LATENCY_CORNER, workloads)
     for name, row in results.items():
         print_row(name, [one or "–" for one in row.values()])
@@ -67,15 +75,17 @@ def _measure_all(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: 
 
 
 def _checked_load(name: str, address: str, workload: Workload) -> Load | None:
-    """None if the server cannot serve the workload; a wrong answer stops the benchmark."""
+    """None if the server lacks the workload's protocol. Any other failure, or a wrong answer, stops the benchmark."""
     if name.endswith("grpc"):
         if workload.encoding == "instances" or workload == WORKLOADS["image-json"]:
             return None
         return partial(grpc_load, address, _checked_grpc_request(address, workload))
+    if workload.encoding in _NOT_SPOKEN.get(name.lower(), ()):
+        return None
     body, headers = workload.request()
     response = requests.post(address + workload.path, body, headers=headers, timeout=60)
     if not response.ok:
-        return None
+        raise click.ClickException(f"{name} answers {workload.path} with {response.status_code}: {response.text[:200]}")
     if name != "floor":
         workload.check(response.json().get("predictions") or response.json()["outputs"][0]["data"])
     return partial(http_load, address + workload.path, body, headers)
@@ -94,8 +104,8 @@ def _checked_grpc_request(address: str, workload: Workload) -> bytes:
 def _print_ratios(results: Results) -> None:
     print()
     for name, ours in results.items():
-        for other in results if name in ("rows", "tensors", "gateway") else ():
-            if other in ("stock", "floor", "unchecked") or other not in SERVERS:
+        for other in results if name in ("rows", "tensors", "native") else ():
+            if other in ("stock", "floor", "unchecked", "java") or other not in SERVERS:
                 pairs = [(key, one, results[other][key]) for key, one in ours.items()]
                 ratios = [f"{key} {a.per_second / b.per_second:.2f}" for key, a, b in pairs if a and b]
                 print(f"{name} / {other}: {', '.join(ratios)}")

@@ -21,7 +21,7 @@ SETTING_KEYS = {
     "startupTimeout": "startup_timeout",
 }
 _ARCHIVE_KEYS = {**SETTING_KEYS, "jobQueueSize": "queue_size", "clientTimeoutInMills": "client_timeout"}
-_TIMEOUTS_OF_A_CONFIG_FILE = {"response_timeout": 120, "startup_timeout": 120}
+_TIMEOUT_OF_A_CONFIG_FILE = 120
 _SERVER_KEYS = {
     "default_workers_per_model": ("min_workers", "max_workers"),
     "default_response_timeout": ("response_timeout",),
@@ -65,6 +65,10 @@ def plan_for(archive: Archive, properties: Mapping[str, str], name: str = "", **
         for field in fields
     }
     values.update(_listed_settings(properties, name, archive.version))
+    if archive.manifest.get("model", {}).get("configFile"):
+        for key in sorted({"responseTimeout", "startupTimeout"} - archive.config.keys()):
+            if values.pop(SETTING_KEYS[key], _TIMEOUT_OF_A_CONFIG_FILE) != _TIMEOUT_OF_A_CONFIG_FILE:
+                say(f"{archive.path}: as on TorchServe, any model-config.yaml resets {key} to 120; set it there.")
     values.update(_archive_settings(archive))
     return ModelPlan(archive, name, ModelSettings(**{**values, **overrides}))
 
@@ -102,8 +106,7 @@ def _listed_settings(properties: Mapping[str, str], name: str, version: str) -> 
 
 def _archive_settings(archive: Archive) -> dict[str, int]:
     """TorchServe passes over a value that it cannot use, and so do we; but we say so."""
-    has_file = bool(archive.manifest.get("model", {}).get("configFile"))
-    values = dict(_TIMEOUTS_OF_A_CONFIG_FILE) if has_file else {}
+    values = {}
     for key in _ARCHIVE_KEYS.keys() & archive.config.keys():
         value = archive.config[key]
         if type(value) is not int or value < 0:
