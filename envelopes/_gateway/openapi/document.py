@@ -74,7 +74,7 @@ def _model_paths(model: DocumentedModel) -> Json:
         takes = content(tensors.tfserving_request(schema.inputs), tfserving_example(example) if example else None)
         gives = content(record({}, outputs={}, predictions={"type": "array"}))
         paths[f"/v1/models/{name}:predict"] = operation(tags, "Predict, over TF-Serving's API", gives, takes)
-        files = {media_type: {"schema": FILE} for media_type in _file_types(signatures(schema)[0])}
+        files = {kind: {"schema": {} if kind == JSON else FILE} for kind in _file_types(signatures(schema)[0])}
         gives = content({}) | content({}, media_type="*/*")
         paths[f"/models/{name}/invoke"] = operation(tags, "Predict from a file, as on SageMaker", gives, files)
     paths[f"/v2/models/{name}"] = operation(tags, "Inputs and outputs", content(shared("ModelMetadata")))

@@ -25,13 +25,13 @@ from envelopes._schema.schema import Schema
 _QUESTION = "How is the weather?"
 _COUNT = {**INTEGER, "minimum": 1}
 _TEXTS = {"anyOf": [STRING, array(STRING, minItems=1)]}
-_EVENTS = content(STRING, media_type=EVENT_STREAM)
+_EVENTS = content({}, media_type=EVENT_STREAM)
 _SAMPLING = {
     "max_tokens": _COUNT,
     "temperature": {**NUMBER, "minimum": 0, "maximum": 2},
     "top_p": {**NUMBER, "exclusiveMinimum": 0, "maximum": 1},
     "seed": INTEGER,
-    "stop": _TEXTS,
+    "stop": {"anyOf": [STRING, array(STRING)]},
 }
 
 
