@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import select
 import socket
 import ssl
 from collections.abc import Awaitable
@@ -54,7 +55,12 @@ class HttpServer:
             self._listener.close()
         patience = self.loop.time() + _LAST_REQUESTS_SECONDS
         await asyncio.sleep(0.05)  # for connections that have been accepted, but are not listed yet
-        while any(connection.is_busy or self.loop.time() < patience for connection in self.connections):
+        was_quiet = False
+        while self.connections:
+            is_quiet = not any(one.is_busy or _is_sending_tls(one) for one in self.connections)
+            if is_quiet and was_quiet and self.loop.time() >= patience:
+                break
+            was_quiet = is_quiet
             await asyncio.sleep(0.02)
         for connection in list(self.connections):
             connection.transport.close()
@@ -73,3 +79,17 @@ class HttpServer:
         for connection in [one for one in self.connections if one.deadline < now]:
             connection.transport.abort()
         self._sweeping = self.loop.call_later(_SWEEP_SECONDS, self._drop_the_overdue)
+
+
+def _is_sending_tls(connection: HttpConnection) -> bool:
+    """A TLS transport does not count the bytes that it has encrypted and that still wait for the socket.
+
+    They wait only while the socket is full. It has room for an instant as it empties, so `drain` looks twice.
+    """
+    transport = connection.transport
+    beneath = transport.get_extra_info("ssl_object") and transport.get_extra_info("socket")
+    if not beneath or beneath.fileno() < 0:
+        return False
+    room = select.poll()
+    room.register(beneath.fileno(), select.POLLOUT)
+    return not room.poll(0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import grpc
 
+from envelopes._engines.errors import LaunchError
 from envelopes._gateway.access.rules import Access
 from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.rpc import tfserving_methods, v2_methods
@@ -30,7 +31,10 @@ class GrpcServer:
         if access.tls is None:
             self.port: int = self._server.add_insecure_port(address)
         else:
-            self.port = self._server.add_secure_port(address, access.tls.grpc_credentials())
+            try:
+                self.port = self._server.add_secure_port(address, access.tls.grpc_credentials())
+            except RuntimeError:
+                raise LaunchError("gRPC cannot use the TLS files; its key must be RSA, P-256 or P-384") from None
 
     async def start(self, plane: DataPlane) -> None:
         services = [*v2_methods.handlers(plane), *tfserving_methods.handlers(plane)]
