@@ -182,4 +182,8 @@ def test_a_fault_is_logged_with_the_callers_id(caplog):
     record = RequestRecord({"x-request-id": "mine\x1b"}, GrpcCall("ModelInfer", _Context()))
     with caplog.at_level(logging.ERROR):
         refusal = record.report_fault(KeyError("details"))
-    assert ('"mine\\u001b"' in caplog.text, "details'" in caplog.text, "'details'" in str(refusal)) == (True, True, False)
+    assert ('"mine\\u001b"' in caplog.text, "details'" in caplog.text, "'details'" in str(refusal)) == (
+        True,
+        True,
+        False,
+    )

@@ -32,7 +32,11 @@ def test_a_preflight_needs_no_key(served, origin, path):
 def test_other_origins_are_not_let_in(served, origin):
     refused, answered = preflight(served, origin), ask(served, headers={"Origin": origin, "Authorization": "Bearer k"})
     assert (refused.status_code, "--cors-origin" in refused.text) == (403, True)
-    assert (ALLOWED in refused.headers, ALLOWED in answered.headers, answered.headers["vary"]) == (False, False, "Origin")
+    assert (ALLOWED in refused.headers, ALLOWED in answered.headers, answered.headers["vary"]) == (
+        False,
+        False,
+        "Origin",
+    )
 
 
 def test_answers_errors_and_streams_all_carry_the_headers(served, tmp_path):

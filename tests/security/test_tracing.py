@@ -92,7 +92,10 @@ def test_spans_are_under_the_callers_and_are_sent_at_shutdown(probe_store, tmp_p
         assert moments == sorted(moments)
         assert (moments[4] - moments[3]) / 1e9 == pytest.approx(logged[digit * 32]["handler_seconds"], abs=1e-5)
     failed = traces["3" * 32]["v2.infer rows"]
-    assert (failed.status.code, attributes(failed)["http.response.status_code"]) == (failed.status.STATUS_CODE_ERROR, 500)
+    assert (failed.status.code, attributes(failed)["http.response.status_code"]) == (
+        failed.status.STATUS_CODE_ERROR,
+        500,
+    )
 
 
 def test_a_collector_that_is_down_harms_no_request_and_no_shutdown(probe_store):
