@@ -43,7 +43,14 @@ EXTRAS["test"] = [
     "tritonclient[http,grpc]",
 ]
 EXTRAS["benchmark"] = [*EXTRAS["test"], "matplotlib", "litserve"]
-EXTRAS["lint"] = ["ruff", "mypy", "import-linter>=2.18", "types-requests", "types-PyYAML", "types-psutil"]
+EXTRAS["lint"] = [
+    "ruff",
+    "mypy",
+    "import-linter>=2.18; python_version >= '3.11'",
+    "types-requests",
+    "types-PyYAML",
+    "types-psutil",
+]
 
 setup(
     name="torchserve-envelopes",

@@ -7,7 +7,7 @@ from typing import Any
 
 from envelopes._core.messages import JSON_HEADERS, Reply
 
-_GSON_ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "<>&='\u2028\u2029"}
+_GSON_ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in "\u2028\u2029"}
 
 
 def torchserve_json(document: Any) -> bytes:

@@ -36,8 +36,8 @@ class Refusal(EnvelopeError):
         self.headers = headers
 
 
-def too_large(limit: int) -> Refusal:
-    return Refusal(413, f"the request is past the limit of {limit:,} bytes (envelopes serve --max-bytes)")
+def too_large(limit: int, what: str = "request") -> Refusal:
+    return Refusal(413, f"the {what} is past the limit of {limit:,} bytes (envelopes serve --max-bytes)")
 
 
 def worker_died(message: str, status: int = 500) -> Refusal:

@@ -163,10 +163,12 @@ def test_a_small_size_limit_costs_no_worker(tmp_path):
     inputs = [{"name": f"input-{number}", "datatype": "FP32", "shape": [-1]} for number in range(50)]
     archive(tmp_path, "wide", HANDLERS / "rows:obeys", {"envelope": {"inputs": inputs}})
     archive(tmp_path, "rows", HANDLERS / "rows:obeys")
+    archive(tmp_path, "bare", HANDLERS / "rows:obeys", {"envelope": {"enabled": False}})
     with gateway(tmp_path, "--max-bytes", "1.5kB", environment={"ENVELOPES_MAX_RESPONSE_BYTES": "9000"}) as running:
         assert get(running, "/v2/models/wide").json()["inputs"] == inputs
         refused = infer(running, {"inputs": [{"name": "large", "shape": [1], "datatype": "INT32", "data": [2000]}]})
         assert (refused.status_code, "1,500" in refused.json()["error"]) == (413, True)
+        assert requests.post(f"{running.url}/predictions/bare", b"x" * 1400, timeout=30).status_code == 413
         assert "A worker" not in running.output()
 
 

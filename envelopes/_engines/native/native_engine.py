@@ -44,7 +44,7 @@ class NativeEngine(Engine):
         environment = _environment(properties, max_bytes)
         home = Path(tempfile.mkdtemp(prefix="envelopes-")).resolve()
         on_metric = self._metrics.take_line if self._metrics else None
-        self._shared = Shared(home, Starter(home, environment), properties, on_metric, verbose)
+        self._shared = Shared(home, Starter(home, environment), properties, on_metric, max_bytes, verbose)
         self._gpus = Gpus(0)
         self._has_started = asyncio.Event()
         self._pools: dict[Servable, Pool] = {}

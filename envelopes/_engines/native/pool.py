@@ -40,6 +40,7 @@ class Shared(NamedTuple):
     starter: Starter
     properties: Mapping[str, str]
     on_metric: Callable[[str], None] | None
+    max_bytes: int
     verbose: bool
 
 
@@ -58,7 +59,9 @@ class Pool:
         config = plan.archive.config
         self.servable = Servable.planned(plan)
         self._plan, self._shared = plan, shared
-        self._rules = Rules(plan.settings.response_timeout, bool(config.get("asyncCommunication")), _retries(plan))
+        self._rules = Rules(
+            plan.settings.response_timeout, bool(config.get("asyncCommunication")), _retries(plan), shared.max_bytes
+        )
         self.dispatcher = Dispatcher(
             self.servable, self._rules.is_async, config.get("useJobTicket") is True, shared.on_metric or say
         )
@@ -66,6 +69,7 @@ class Pool:
         self._label = f"{plan.name}_{plan.version}"
         self._seats: list[_Seat] = []
         self._leaving: list[_Seat] = []
+        self._wanted = 0  # by the latest call of `scale`, which may overtake an earlier one
 
     async def scale(self, count: int, gpu_ids: Iterator[int | None]) -> str:
         """Returns the error of a new worker that failed to load, if one did. It is tried again all the same."""
@@ -73,11 +77,11 @@ class Pool:
         for seat in added:
             seat.task = asyncio.ensure_future(self._keep_filled(seat))
         self._seats += added
+        self._wanted = count
         self._publish()
-        if count == 0:
-            await self._until_queue_is_served()
+        await self._serve_queue_before_zero()
         self._seats.sort(key=lambda seat: not seat.state.is_ready)
-        self._seats, spare = self._seats[:count], self._seats[count:]
+        self._seats, spare = self._seats[: self._wanted], self._seats[self._wanted :]
         self._leaving += spare
         self._publish()
         await asyncio.gather(*map(self._retire, spare))
@@ -94,10 +98,11 @@ class Pool:
         self._publish()
         await asyncio.to_thread(self.installation.remove)
 
-    async def _until_queue_is_served(self) -> None:
-        while self.servable.settings.min_workers == 0 and not self.servable.load_error and self._has_work():
+    async def _serve_queue_before_zero(self) -> None:
+        while self._wanted == 0 and self._has_work() and (self.dispatcher.workers or not self.servable.load_error):
             await asyncio.sleep(_POLL_SECONDS)
-        self.dispatcher.refuse_waiting(self.servable.unavailable)
+        if self._wanted == 0:
+            self.dispatcher.refuse_waiting(self.servable.unavailable)
 
     def _has_work(self) -> bool:
         return bool(self.dispatcher.depth) or any(seat.worker and seat.worker.batches for seat in self._seats)
@@ -154,7 +159,7 @@ class Pool:
 
     async def _back_off(self, seconds: int) -> None:
         for _ in range(seconds):
-            if not self.servable.takes_requests:
+            if not (self.servable.takes_requests or self.dispatcher.workers):
                 self.dispatcher.refuse_waiting(self.servable.unavailable)
             await asyncio.sleep(1)
 

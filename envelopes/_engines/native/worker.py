@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from envelopes._core.messages import JSON_HEADERS, Reply
-from envelopes._engines.errors import Refusal, worker_died
+from envelopes._engines.errors import Refusal, too_large, worker_died
 from envelopes._engines.native import messages
 from envelopes._engines.native.board import CANCEL, GO_ON, IN_CALL, UNSEEN, Board, Lane, new_board_file
 from envelopes._engines.native.job import OWN_BATCH, OWN_WORKER, Job
@@ -39,6 +39,7 @@ class Rules(NamedTuple):
     response_timeout: int
     is_async: bool
     retries_alone: bool
+    max_reply_bytes: int
 
 
 class _Batch(NamedTuple):
@@ -190,6 +191,9 @@ class Worker:
                         inference = job.inference
                         inference.queue_seconds, inference.handler_seconds = began - job.arrived, seconds
                         inference.handler_began, inference.batch_size = began, call_size
+                    if len(body) > self._rules.max_reply_bytes and status < 400 and not job.is_describe:
+                        job.fail(too_large(self._rules.max_reply_bytes, "reply"))  # with no envelope to see to it
+                        continue
                     job.answer(Reply(body, JSON_HEADERS if headers is None else headers, status))
             elif kind == BATCH_DONE:
                 self._end_batch(event[1])

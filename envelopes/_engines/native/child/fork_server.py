@@ -40,12 +40,15 @@ class _ForkServer:
         self._wakeup[1].setblocking(False)
         signal.set_wakeup_fd(self._wakeup[1].fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        polling = select.poll()
+        for own in (self._control, self._wakeup[0]):
+            polling.register(own, select.POLLIN)
         while True:
-            readable = select.select([self._control, self._wakeup[0]], [], [])[0]
-            if self._wakeup[0] in readable:
+            readable = dict(polling.poll())
+            if self._wakeup[0].fileno() in readable:
                 self._wakeup[0].recv(4096)
                 self._reap()
-            if self._control in readable and not self._obey():
+            if self._control.fileno() in readable and not self._obey():
                 return
 
     def end_all(self) -> None:
