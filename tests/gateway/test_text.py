@@ -12,6 +12,7 @@ import requests
 import tritonclient.grpc as triton
 from support.gateway import gateway
 from support.handlers.text_models import Embedder
+from support.manual import blocks
 from support.rig import HANDLERS, archive
 from support.wire import events
 
@@ -123,3 +124,9 @@ def test_tritons_grpc_client_streams_tensor_pieces(text_server):
         client.async_stream_infer("generator", text(b"a " * 200 + b"crash"))
         *pieces, error = [heard.get(timeout=30) for _ in range(201)]
     assert ([piece.tolist() for piece in pieces], "ValueError" in str(error)) == ([[b"A "]] * 200, True)
+
+
+def test_the_manuals_examples(text_server, capsys):
+    for code in blocks("docs/text.md", "python"):
+        exec(code.replace("http://127.0.0.1:8080", text_server.url), {})
+    assert capsys.readouterr().out.endswith("CAPITAL OF FRANCE? ONCE UPON A TIME ")
