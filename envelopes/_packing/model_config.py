@@ -48,8 +48,11 @@ def ordered_config(order: Order) -> dict[str, Any]:
     return config
 
 
-def misspelling_notes(config: Mapping[str, Any]) -> Iterator[str]:
-    """These are no errors, since a handler may read any key of the file."""
+def doubts_about(config: Mapping[str, Any]) -> Iterator[str]:
+    """Settings that may have no effect. They are no errors, since a handler may read any key of the file."""
+    least, most = config.get("minWorkers", 0), config.get("maxWorkers", 0)
+    if (least or most) and not 0 < least <= most:
+        yield "The config file's number of workers has no effect; give both minWorkers and a maxWorkers no lower."
     yield from check_placement(config)
     for key in config:
         meant = _BY_LETTERS.get(re.sub("[-_ ]", "", str(key)).lower())

@@ -58,7 +58,7 @@ def pack(order: Order, trial: TrialProcess, sources: set[Path]) -> tuple[Path, F
         ModelExportUtils.archive(temporary, order.name, str(stage.folder), manifest, "zip-store")
         target = publishing.publish(scratch / f"{order.name}.mar", order)
     imported = [f"The archive also holds {', '.join(stage.modules)}, which its code imports."] if stage.modules else []
-    return target, findings._replace(notes=[*imported, *model_config.misspelling_notes(config), *findings.notes])
+    return target, findings._replace(notes=[*imported, *model_config.doubts_about(config), *findings.notes])
 
 
 def _staged(order: Order, stage: Stage) -> _Staged:
@@ -155,7 +155,7 @@ def _advice(order: Order, failure: str) -> str:
         return "; if it needs a model, run: envelopes pack MODEL --handler HANDLER"
     if "Expected only one class as model definition" in failure:
         return "; name the model's, as in --model-file FILE.py:NAME"
-    if "No model weights could be loaded" not in failure:
+    if "No model weights could be loaded" not in failure and "locating file constants.pkl" not in failure:
         return ""
     if kind is Kind.EXPORT:
         return "; TorchServe's BaseHandler cannot load an export, so give it TorchScript, or use a TensorHandler"

@@ -66,6 +66,8 @@ def test_force_replaces_no_folder_no_workflow_and_nothing_unread(prepare, expect
 def test_only_what_the_user_gave_is_in_the_config():
     succeeds("pack", "m.py")
     assert "configFile" not in read_archive(Path("model_store/m.mar")).manifest["model"]
-    Path("c.yaml").write_text("batchSize: 4\nmax_batch_delay: 9\n")
-    assert "is spelt maxBatchDelay" in succeeds("pack", "m.py", "--config-file", "c.yaml", "--force")
-    assert read_archive(Path("model_store/m.mar")).config == {"batchSize": 4, "max_batch_delay": 9}
+    Path("c.yaml").write_text("batchSize: 4\nmax_batch_delay: 9\nmaxWorkers: 2\n")
+    printed = succeeds("pack", "m.py", "--config-file", "c.yaml", "--force")
+    assert "is spelt maxBatchDelay" in printed
+    assert "number of workers has no effect" in printed
+    assert list(read_archive(Path("model_store/m.mar")).config) == ["batchSize", "max_batch_delay", "maxWorkers"]

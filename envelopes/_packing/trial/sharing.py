@@ -100,7 +100,8 @@ def _lists_as_rows(answers: Sequence[Call]) -> list[Call]:
     for name in {name for answer in answers for name, tensor in answer.items() if _json_list(tensor) is not None}:
         for answer in changed:
             if name in answer:
-                rows = _json_list(answer[name]) or answer[name].numpy().tolist()
+                listed = _json_list(answer[name])
+                rows = answer[name].numpy().tolist() if listed is None else listed
                 answer[name] = json_tensor(name, rows, (len(rows),))
     return [*changed]
 
