@@ -125,8 +125,11 @@ def test_entities_are_found_once_each_to_the_end_of_a_long_text(tmp_path):
     embeddings.word_embeddings.weight[WORDS.index("film"), 0] = model.classifier.weight[1, 0] = 1
     model.save_pretrained(tmp_path)
     text = "a fine dull film is " * 50 + "film"
-    (found,) = served(tmp_path, "token-classification").infer({"text": [text]})["entities"]
+    handler = served(tmp_path, "token-classification")
+    (found,) = handler.infer({"text": [text]})["entities"]
     assert [entity["start"] for entity in json.loads(found)] == [*range(12, 1000, 20), 1000]
+    (one_entity,) = handler.send({"instances": [{"text": "film"}]}).json()["predictions"]
+    assert [entity["word"] for entity in one_entity] == ["film"]
 
 
 def best_span(model, tokenizer, question, context):

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import json
 import logging
 import os
-import wave
 from collections.abc import Sequence
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -14,13 +12,13 @@ from pathlib import Path
 from envelopes._core.tensor import Tensor
 from envelopes._packing.trial.samples import conforming, observed, sample_calls
 from envelopes._packing.trial.workbench import Call, Workbench
+from envelopes._schema.made_up import GREY_PICTURE, TEXT, silence
 from envelopes._schema.schema import Schema, assemble
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
 from envelopes.packed._huggingface import TASKS
 
 _MEDIA_TYPES: dict[tuple[str, ...], str] = {("image",): "image/jpeg", ("audio",): "audio/wav", ("text",): "text/plain"}
-_TEXT = "The weather is fine today."
 _QUESTION = "How is the weather?"
 _MAY_BE_A_RERANKER = (
     "It scores single texts. If it is a reranker, pack it with a --sample-input that has a text and a text_pair."
@@ -55,30 +53,13 @@ def _load(bench: Workbench) -> None:
 
 
 def _default_call(kind: str, names: tuple[str, ...], folder: Path) -> Call:
-    values: Sequence[str | bytes] = [_QUESTION, _TEXT][-len(names) :]
+    values: Sequence[str | bytes] = [_QUESTION, TEXT][-len(names) :]
     if names == ("image",):
-        values = [_grey_picture()]
+        values = [GREY_PICTURE]
     elif names == ("audio",):
-        values = [_silence()]
+        values = [silence()]
     elif kind == "fill-mask":
         from transformers import AutoTokenizer
 
-        values = [_TEXT.replace("fine", AutoTokenizer.from_pretrained(folder).mask_token)]
+        values = [TEXT.replace("fine", AutoTokenizer.from_pretrained(folder).mask_token)]
     return {name: Tensor(name, value) for name, value in zip(names, values)}
-
-
-def _grey_picture() -> bytes:
-    from PIL import Image
-
-    file = io.BytesIO()
-    Image.new("RGB", (8, 8), "gray").save(file, "PNG")
-    return file.getvalue()
-
-
-def _silence() -> bytes:
-    """A fifth of a second."""
-    file = io.BytesIO()
-    with wave.open(file, "wb") as recording:
-        recording.setparams((1, 2, 8000, 0, "NONE", ""))
-        recording.writeframes(bytes(3200))
-    return file.getvalue()
