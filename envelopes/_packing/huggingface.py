@@ -71,7 +71,7 @@ def _task(folder: Path, config: dict[str, Any]) -> str:
     if "pretrained_cfg" in config:  # timm's, whose preprocessing is in this file too
         if config.get("num_classes") == 0:
             raise _no_handler("a timm model with no classifier")
-        return "image-classification"
+        return "timm-classification"
     architecture = (config.get("architectures") or ["a model with no architecture in its config.json"])[0]
     has_processor = any((folder / name).exists() for name in _PROCESSOR_FILES)
     if task := _first_match(_PICTURE_AND_SOUND_TASKS, architecture):

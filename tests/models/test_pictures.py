@@ -108,21 +108,22 @@ def test_objects_are_the_pipelines_and_may_be_none(tmp_path):
 
 
 @pytest.mark.skipif(not HAS_TIMM, reason="needs the timm extra")
-def test_a_timm_classifier_is_as_in_timm(tmp_path):
+@pytest.mark.parametrize(("mode", "labels"), [("RGB", ["cat", "dog", "owl"]), ("L", {0: "cat", 1: "dog", 2: "owl"})])
+def test_a_timm_classifier_is_as_in_timm(tmp_path, mode, labels):
     import timm
 
-    model = timm.create_model("test_resnet", num_classes=3).eval().requires_grad_(False)
-    labels = {"label_names": ["cat", "dog", "owl"]}
-    timm.models._hub.save_for_hf(model, tmp_path, model_config=labels, safe_serialization=True)
+    model = timm.create_model("test_resnet", num_classes=3, in_chans=len(mode))
+    timm.models._hub.save_for_hf(model, tmp_path, model_config={"label_names": labels}, safe_serialization=True)
+    model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval().requires_grad_(False)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    found = served(tmp_path, "image-classification").infer({"image": [encoded(PICTURE, "PNG")] * 2})
-    expected = model(transform(PICTURE)[None])[0]
+    found = served(tmp_path, "timm-classification").infer({"image": [encoded(PICTURE, "PNG")] * 2})
+    expected = model(transform(PICTURE.convert(mode))[None])[0]
     np.testing.assert_allclose(found["logits"], [expected] * 2, atol=1e-5)
-    assert found["label"][0].decode() == labels["label_names"][expected.argmax()]
+    assert found["label"][0].decode() == labels[int(expected.argmax())]
 
 
 @pytest.mark.skipif(HAS_TIMM, reason="timm is installed")
 def test_a_timm_model_names_the_extra_that_it_needs(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": {}}))
     with pytest.raises(ValueError, match=r"needs timm; install .* \[timm\] extra"):
-        served(tmp_path, "image-classification")
+        served(tmp_path, "timm-classification")

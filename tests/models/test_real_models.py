@@ -35,7 +35,7 @@ needs_timm = pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="ne
 class Packed:
     def __init__(self, name, folder):
         succeeds("pack", name, "--name", "m", "--batch-size", 8, cwd=folder)
-        self.name, self.model = name, loaded(folder / "model_store/m.mar", folder / "unpacked")
+        self.name, self.model = name, loaded(folder / "model_store/m.mar")
 
     def answers(self, rows, **parameters):
         """For each way of sending the rows, their predictions: alone, in one request, and in one batch of requests."""

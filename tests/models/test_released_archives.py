@@ -16,6 +16,6 @@ EVERY_THIRD_NUMBER = [
 ]
 
 
-def test_an_embedder_keeps_its_vectors(tmp_path):
-    model = loaded(Path(__file__).parent / "fixtures" / "embedder-0.1.0.mar", tmp_path / "unpacked")
+def test_an_embedder_keeps_its_vectors():
+    model = loaded(Path(__file__).parent / "fixtures" / "embedder-0.1.0.mar")
     np.testing.assert_allclose(model.infer({"text": TEXTS})["embedding"][:, ::3], EVERY_THIRD_NUMBER, atol=5e-6)

@@ -21,7 +21,7 @@ def test_a_folder_is_packed_without_the_trainers_files_and_may_take_pairs(tmp_pa
     path = tmp_path / "model_store/ranker.mar"
     with zipfile.ZipFile(path) as file:
         assert not any(file.read(name) == b"unused" for name in file.namelist())
-    found = loaded(path, tmp_path / "unpacked").infer({"text": ["a film"], "text_pair": ["fine"]})
+    found = loaded(path).infer({"text": ["a film"], "text_pair": ["fine"]})
     np.testing.assert_allclose(found["logits"], alone(model, tokenizer, "a film", "fine").logits, atol=1e-5)
 
 

@@ -18,6 +18,7 @@ from envelopes.packed._huggingface.task import Task
 from envelopes.packed._huggingface.text_classification import TextClassifier
 from envelopes.packed._huggingface.text_embedding import RecipeEmbedder, TextEmbedder
 from envelopes.packed._huggingface.text_generation import TextGenerator, TextTransformer
+from envelopes.packed._huggingface.timm_classification import TimmClassifier
 from envelopes.packed._huggingface.token_classification import TokenClassifier
 
 TASKS: dict[str, type[Task]] = {
@@ -31,6 +32,7 @@ TASKS: dict[str, type[Task]] = {
     "text-generation": TextGenerator,
     "text-to-text": TextTransformer,
     "image-classification": ImageClassifier,
+    "timm-classification": TimmClassifier,
     "object-detection": ObjectDetector,
     "speech-to-text-whisper": WhisperTranscriber,
     "speech-to-text-ctc": CtcTranscriber,

@@ -1,4 +1,4 @@
-"""Classifies pictures. transformers wraps timm's classifiers too, with timm's own preprocessing."""
+"""Classifies pictures."""
 
 from __future__ import annotations
 
@@ -24,13 +24,16 @@ class ImageClassifier(Task):
     def prepare(self, folder: Path) -> None:
         self._processor = pictures.load_processor(folder)
 
+    def pixels(self, picture: Any) -> Any:
+        return self._processor(picture, return_tensors="pt")["pixel_values"]
+
     def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
         elements = inputs["image"]
         logits = []
         for start in range(0, len(elements), _PICTURES_PER_PASS):
             # One at a time: a decoded photograph is hundreds of times the size of the model's input.
             pixels = [
-                self._processor(pictures.decoded("image", index, element), return_tensors="pt")["pixel_values"]
+                self.pixels(pictures.decoded("image", index, element))
                 for index, element in enumerate(elements[start : start + _PICTURES_PER_PASS], start)
             ]
             for _, alike in groupby(pixels, key=torch.Tensor.size):  # a processor that does not crop keeps proportions

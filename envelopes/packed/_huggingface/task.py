@@ -49,6 +49,11 @@ class Task(TensorHandler):
 
         return getattr(transformers, self.auto_class)
 
+    def model_config(self, folder: Path) -> Any:
+        import transformers
+
+        return transformers.AutoConfig.from_pretrained(str(folder), **OFFLINE)
+
     @abstractmethod
     def prepare(self, folder: Path) -> None:
         """Loads what the task needs beside `self.model`."""
@@ -72,7 +77,9 @@ class Task(TensorHandler):
         # 16 bits round so coarsely that the size of a batch shows in the answers, and most CPUs are slow at them.
         dtype = torch.float32 if self.device.type == "cpu" else "auto"
         loader = self.model_class(folder)
-        model, report = loader.from_pretrained(str(folder), dtype=dtype, output_loading_info=True, **OFFLINE)
+        model, report = loader.from_pretrained(
+            str(folder), config=self.model_config(folder), dtype=dtype, output_loading_info=True, **OFFLINE
+        )
         # transformers fills these with random numbers, so each worker would give answers of its own.
         if missing := sorted(key for key in report["missing_keys"] if not _UNUSED_WEIGHTS.search(key)):
             raise ConfigError(f"the checkpoint has no weights for {quote(missing)}; train the model before packing it")
