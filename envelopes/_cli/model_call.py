@@ -19,9 +19,12 @@ from envelopes._cli.scoring import fixes_row_count, is_best_whole, may_go_whole,
 from envelopes._client.client import Client
 from envelopes._client.errors import ClientError
 from envelopes._client.input_files import InputFile, is_own_json, open_input, read_inputs
+from envelopes._client.saving.parquet import ParquetWriter
 from envelopes._client.saving.targets import whole_or_absent, writing
-from envelopes._client.scoring.sending import FAULTS_OF_ROWS, NotByRows, Sender
+from envelopes._client.saving.writers import JsonLinesWriter
+from envelopes._client.scoring.sending import FAULTS_OF_ROWS, NotByRows, Sender, listed_rows
 from envelopes._client.scoring.sources import Source
+from envelopes._codecs.json_tensors import row_count
 from envelopes._core.errors import RequestError
 from envelopes._core.tensor import Outputs, Tensor, with_array
 from envelopes._schema.signature import Signature
@@ -48,8 +51,15 @@ class ModelCall:
                 return
             inputs = read_inputs(files, self.takes)
             tensors, parameters = _batched(inputs.tensors, self.takes), inputs.parameters | self.parameters
+            if any(output.classification for output in inputs.outputs):
+                raise ValueError("classification is not sent by this command; remove it, or post the file with curl")
+            wanted = list(dict.fromkeys(output.name for output in inputs.outputs))
+            outputs = self.client._infer(self.model, self.version, tensors, parameters, wanted)
             with writing(file, self.target, {}) as writer:
-                writer.add(self.client._infer(self.model, self.version, tensors, parameters), {})
+                rows = row_count({tensor.name: tensor for tensor in tensors})
+                may_be_listed = isinstance(writer, (JsonLinesWriter, ParquetWriter)) and row_count(outputs) != rows
+                is_listed = may_be_listed and row_count(listed_rows(outputs)) == rows
+                writer.add(listed_rows(outputs) if is_listed else outputs, {})
 
     def send_table(self, argument: str, source: Source, sender: Sender, asks_for_chunks: bool) -> None:
         """Unless the user has chosen chunks, each way stands in for the other.

@@ -50,6 +50,7 @@ class InputFile(NamedTuple):
 class Inputs(NamedTuple):
     tensors: dict[str, list[Tensor]]  # by name, one for each time that the input was given
     parameters: dict[str, Any]
+    outputs: list[v2.WantedOutput]  # those that a v2 request asks for
 
 
 def name_and_path(argument: str) -> tuple[str | None, Path]:
@@ -100,7 +101,7 @@ def is_own_json(file: InputFile, takes: Signature) -> bool:
 
 def read_inputs(files: Sequence[InputFile], takes: Signature) -> Inputs:
     """Arrays keep their own datatypes. Untyped values take those of `takes`."""
-    inputs = Inputs({}, {})
+    inputs = Inputs({}, {}, [])
     for file in with_names(files, list(takes.by_name)):
         name = file.name
         own_takes = narrowed(takes, name)
@@ -115,6 +116,7 @@ def read_inputs(files: Sequence[InputFile], takes: Signature) -> Inputs:
             is_one_text = not tensor.shape and takes.by_name.get(key) == TensorSpec(key, "BYTES", (-1,))
             inputs.tensors.setdefault(key, []).append(Tensor(key, tensor, (1,) if is_one_text else None))
         inputs.parameters.update(request.parameters)
+        inputs.outputs.extend(getattr(request.reply_options, "wanted", ()))
     return inputs
 
 
@@ -179,7 +181,7 @@ def _read(file: InputFile, takes: Signature) -> Request:
     document = message.json()
     if oip.is_request(document):
         found = v2.read_request(document, NO_BINARY, UNLIMITED)
-        return Request(found.inputs, found.parameters)
+        return Request(found.inputs, found.parameters, found)
     if type(document) is dict and document.keys() & {"instances", "inputs"} - takes.by_name.keys():
         return tfserving.from_document(document, message, model)
     return read_document(document, model)[0]

@@ -9,7 +9,7 @@ import numpy as np
 
 from envelopes._codecs import v2
 from envelopes._codecs.json_tensors import lone_input_name
-from envelopes._core.datatypes import DTYPES, FLOATS, Misfit, convert
+from envelopes._core.datatypes import DTYPES, EXACT_FLOATS, FLOATS, Misfit, convert
 from envelopes._core.tensor import Parameters, Tensor, arrived_as_text, trusted_tensor, with_array
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
@@ -66,24 +66,34 @@ def _column_tensor(name: str, column: Any, spec: TensorSpec | None) -> Tensor:
     As in CSV, a missing number is NaN and a missing text is empty.
     """
     declared = spec.datatype if spec and not spec.is_opaque else None
-    is_missing = np.asarray(column.isna())
-    present = column[~is_missing].infer_objects()
-    values = present.to_numpy(getattr(present.dtype, "numpy_dtype", None))
-    if values.dtype.kind == "O" or (declared == "BYTES" and not values.size):
-        values = column.to_numpy(object, copy=True)
-        values[is_missing] = "" if declared in (None, "BYTES") else None
-        if values.size and isinstance(values[0], (list, np.ndarray)):
-            values = values.tolist()
-    elif declared == "BYTES":
-        raise ValueError(f"column {name!r} holds {values.dtype}, but the model takes text; read it with dtype=str")
-    elif is_missing.any():
-        values = column.to_numpy(values.dtype if values.dtype.kind == "f" else np.float64, na_value=np.nan)
-    tensor = _input_tensor(name, values, declared)
+    tensor = _input_tensor(name, _column_values(name, column, declared), declared)
     try:
         array = convert(tensor.numpy(), declared or tensor.datatype)
     except Misfit as problem:
         raise ValueError(f"column {name!r} cannot be sent: {problem}; the model expects {spec}") from None
     return with_array(tensor, array[:, None] if spec and array.ndim == 1 and spec.shape[1:] == (1,) else array)
+
+
+def _column_values(name: str, column: Any, declared: str | None) -> Any:
+    is_missing = np.asarray(column.isna())
+    if is_missing.all() and declared not in (None, "BYTES"):
+        return np.full(len(column), np.nan)
+    present = column[~is_missing].infer_objects()
+    values = present.to_numpy(getattr(present.dtype, "numpy_dtype", None))
+    if values.dtype.kind == "O" or (declared == "BYTES" and not values.size):
+        objects = column.to_numpy(object, copy=True)
+        objects[is_missing] = ""
+        return objects.tolist() if objects.size and isinstance(objects[0], (list, np.ndarray)) else objects
+    if declared == "BYTES":
+        raise ValueError(f"column {name!r} holds {values.dtype}, but the model takes text; read it with dtype=str")
+    if not is_missing.any():
+        return values
+    is_exact = values.dtype.kind in "iu" and np.abs(values.astype(np.float64)).max(initial=0) < EXACT_FLOATS
+    if not (values.dtype.kind == "f" or is_exact or (declared in FLOATS and values.dtype.kind in "iub")):
+        raise ValueError(f"column {name!r} has a missing value, which {values.dtype} cannot hold")
+    filled = np.full(len(column), np.nan, values.dtype if values.dtype.kind == "f" else np.float64)
+    filled[~is_missing] = values
+    return filled
 
 
 def _first_element(value: Any) -> Any:

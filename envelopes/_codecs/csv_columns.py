@@ -25,7 +25,7 @@ _EXACT_IN_FP32 = 2**24
 def table_signature(text: str) -> Signature:
     """The columns of CSV whose header names them; nothing for any other CSV."""
     names = header_names(text_file(text))
-    if not names:
+    if any(map(is_number, names)) or all(map(is_boolean, names)):
         return Signature()
     texts = read_csv(text, _table(dict.fromkeys(names, "BYTES")), UNLIMITED)
     columns = {name: [cell.decode().strip() for cell in texts[name].numpy()] for name in names}

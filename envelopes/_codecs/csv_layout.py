@@ -94,13 +94,13 @@ def table_layout(file: TextIO, specs: Sequence[TensorSpec], max_cells: int) -> t
 
 
 def starts_with_name(file: TextIO, name: str) -> bool:
-    """Whether a lone column has its name above it."""
+    """Whether the first of several rows is a header with this name."""
     cuts = _Start(file, None, clips_lines=True).by_separator.values()
-    return any(len(rows) > 1 and [_folded(cell) for cell in rows[0].cells if cell] == [_folded(name)] for rows in cuts)
+    return any(len(rows) > 1 and _folded(name) in map(_folded, rows[0].cells) for rows in cuts)
 
 
 def header_names(file: TextIO) -> list[str]:
-    """For a file that no schema describes: the names in its first row of full width, if none is a number."""
+    """For a file that no schema describes: the cells of its first row of full width, which would be its header."""
     cuts = _Start(file, None).by_separator.values()
     # Under the true separator, the most rows are as wide as the last one, and a header is among them.
     headers = []
@@ -110,8 +110,7 @@ def header_names(file: TextIO) -> list[str]:
         if full:
             headers.append(((width > 1, len(full), width), full[0]))
     cells = max(headers, key=lambda one: one[0])[1].cells if headers else []
-    names = [cell.strip() for cell in cells if cell.strip()]
-    return [] if any(map(is_number, names)) or all(map(is_boolean, names)) else names
+    return [cell.strip() for cell in cells if cell.strip()]
 
 
 def _for_datatypes(layout: Layout, datatypes: Sequence[str]) -> Layout:

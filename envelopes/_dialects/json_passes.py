@@ -10,6 +10,7 @@ is to become an integer. The body is then read again, slowly, by a reader that k
 
 from __future__ import annotations
 
+import re
 from bisect import bisect
 from collections.abc import Iterator
 from itertools import accumulate
@@ -24,6 +25,7 @@ from envelopes._dialects.model import Model
 from envelopes._dialects.sagemaker_inputs import looks_like_json
 
 _BYTES_OF_SHORTEST_STRING = len('"",')
+_DATA_FIRST = re.compile(rb'"inputs":\s*\[\s*\{(?=\s*"data")')
 _FEW_QUOTES = 4096
 _STEP_BYTES = 1 << 16
 _PREFIX_STRINGS_PER_ROW = (1.25, 5)  # enough for a list of strings, and then for a list of small objects
@@ -62,4 +64,6 @@ def _telling_prefixes(body: Body, max_rows: int) -> Iterator[bytes]:
     for factor in _PREFIX_STRINGS_PER_ROW:
         quotes = 2 * factor * max_rows
         if 2 * quotes <= quotes_so_far[-1]:
-            yield closed_prefix(body, (bisect(quotes_so_far, quotes) + 1) * _STEP_BYTES)
+            prefix = closed_prefix(body, (bisect(quotes_so_far, quotes) + 1) * _STEP_BYTES)
+            # Sorted keys put a tensor's data before the datatype, by which a request is known to be v2.
+            yield _DATA_FIRST.sub(rb'\g<0>"datatype":"BYTES",', prefix, 1) if b'"datatype"' in body else prefix

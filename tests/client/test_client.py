@@ -19,8 +19,9 @@ pytestmark = pytest.mark.server
 def test_the_manuals_example(url):
     examples = blocks("docs/client.md", "python")
     assert examples
+    names = {}
     for code in examples:
-        exec(code.replace("http://127.0.0.1:8080", url), {})
+        exec(code.replace("http://127.0.0.1:8080", url), names)
 
 
 def test_concurrent_callers_of_one_client_get_what_torch_returns(url, project):
@@ -129,6 +130,7 @@ def test_a_dataframe_gets_the_answer_that_its_csv_does(native, options):
         ({"zip": [1234]}, "read it with dtype=str"),
         ({"count": [1.5]}, "not a whole number"),
         ({"count": pandas.array([None], "Int64")}, "not a whole number"),
+        ({"count": [None]}, "not a whole number"),
         ({"count": [2**40]}, "overflows INT32"),
         ({"price": ["free"]}, "BYTES cannot be converted to FP32"),
         ({"price": pandas.to_datetime(["2020-01-01"])}, "no datatype for datetime"),
@@ -137,3 +139,8 @@ def test_a_dataframe_gets_the_answer_that_its_csv_does(native, options):
 def test_a_column_that_would_change_is_refused(native, change, words):
     with pytest.raises(ValueError, match=words):
         Client(native).infer("shop", pandas.DataFrame({"id": [1], "zip": ["1"], "price": [1], "count": [1]} | change))
+
+
+def test_a_missing_value_never_costs_an_id_its_digits(native):
+    with pytest.raises(ValueError, match="has a missing value"):
+        Client(native).infer("any", pandas.DataFrame({"id": pandas.array([2**60 + 1, None], "Int64")}))

@@ -6,6 +6,7 @@ import os
 import pty
 import signal
 import subprocess
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -68,16 +69,18 @@ def test_kept_values_stay_as_they_were(run):
         '{"k":[123456789012345678901234567890,1e400],"x":2,"y":4}',
         '{"k":null,"x":3,"y":6}',
     ]
-    table = pandas.DataFrame({"day": [datetime.date(2020, 1, 2), None], "n": np.int8([1, 2]), "x": [1, 2]})
+    table = pandas.DataFrame(
+        {"day": [datetime.date(2020, 1, 2), None], "n": np.float32([1.1, 2]), "x": [Decimal(1), Decimal(2)]}
+    )
     table.to_parquet("in.parquet")
     run("twice in.parquet --keep day --keep n -o out.parquet")
     pandas.testing.assert_frame_equal(pandas.read_parquet("out.parquet")[["day", "n"]], table[["day", "n"]])
     run("twice in.parquet --keep day --keep n -o out.csv")
-    assert Path("out.csv").read_text() == "day,n,y\n2020-01-02,1,2\n,2,4\n"
+    assert Path("out.csv").read_text() == "day,n,y\n2020-01-02,1.1,2\n,2.0,4\n"
 
 
 def test_a_matrix_is_the_columns_that_are_not_kept(run):
-    table = pandas.DataFrame({"a": [1, 3], "id": ["p", "q"], "b": [2.5, None]})
+    table = pandas.DataFrame({"0": [1, 3], "id": ["p", "q"], "1": [2.5, None]})
     table.to_csv("in.csv", index=False)
     table.to_parquet("in.parquet")
     pandas.DataFrame({"id": ["p", "q"], "x": [[1, 2.5], [3, None]]}).to_parquet("lists.parquet")
@@ -112,6 +115,18 @@ def test_a_list_of_objects_has_a_row_for_each(run):
     assert json.loads(run("twice in.csv -p answer=objects --chunk-rows 2")) == {
         "output-0": [{"n": n} for n in range(5)]
     }
+
+
+def test_a_small_files_list_of_objects_has_a_line_for_each(run):
+    count_to(2)
+    run("twice in.csv -p answer=objects -o out.jsonl")
+    assert Path("out.jsonl").read_text().split() == ['{"output-0":{"n":0}}', '{"output-0":{"n":1}}']
+
+
+def test_a_v2_files_choice_of_outputs_is_sent(run):
+    inputs = [{"name": name, "shape": [1], "datatype": "INT64", "data": [1]} for name in "ab"]
+    Path("in.json").write_text(json.dumps({"inputs": inputs, "outputs": [{"name": "b"}]}))
+    assert json.loads(run("any in.json")) == {"b": [1]}
 
 
 @pytest.mark.parametrize("path", ["in.csv", "in.jsonl"])
@@ -151,6 +166,7 @@ def test_a_folder_is_scored_by_its_files(run):
         ("twice bad.parquet", "bad.parquet: it is not Parquet"),
         ("twice latin.csv", "latin.csv: line 2 is not UTF-8"),
         ("shop ids.csv --keep id", "lacks column"),
+        ("twice ids.csv", "column 'id' is unknown; the columns are ['x']; --keep"),
         ("twice in.csv --keep id", "no header"),
         ("twice in.parquet --keep shoe", "no column 'shoe'"),
         ("twice ids.csv --keep id --keep x -p answer=echo", "has the name of one of the model's outputs"),

@@ -29,10 +29,10 @@ def client(request):
 class TestServers:
     def test_a_piece_arrives_before_the_next_is_made(self, client, tmp_path):
         parameters = {"until": str(tmp_path / "go")}
-        pieces = client.stream("words", {"text": "a\n\nb wait"}, outputs=["word"], parameters=parameters)
-        assert {name: array.tolist() for name, array in next(pieces).items()} == {"word": [b"A\n\nB"]}
+        pieces = client.stream("words", {"text": "a\n\nb wait"}, outputs=["generated_text"], parameters=parameters)
+        assert {name: array.tolist() for name, array in next(pieces).items()} == {"generated_text": [b"A\n\nB"]}
         (tmp_path / "go").touch()
-        assert [piece["word"].tolist() for piece in pieces] == [[b"WAIT"]]
+        assert [piece["generated_text"].tolist() for piece in pieces] == [[b"WAIT"]]
 
     @pytest.mark.parametrize("model", ["words", "chunks"])
     def test_an_error_raises_before_or_after_the_first_piece(self, client, model):

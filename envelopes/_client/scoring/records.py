@@ -66,12 +66,25 @@ def parquet_blocks(file: Any, takes: Signature, keep: Sequence[str], is_one_inpu
     number = 1
     for batch in file.iter_batches(block_rows, use_threads=False):
         numbers = range(number, number + len(batch))
-        rows = zip(*(batch[name].to_pylist() for name in names))
+        rows = zip(*(_input_values(batch[name]) for name in names))
         records = [list(row) if is_matrix else row[0] if is_unnamed else dict(zip(names, row)) for row in rows]
         if not records:
             raise RequestError("every column is kept, so none is left for the model")
-        yield Rows(numbers, _tensors(records, numbers, takes), {name: batch[name].to_pylist() for name in keep})
+        yield Rows(numbers, _tensors(records, numbers, takes), {name: _kept_values(batch[name]) for name in keep})
         number += len(batch)
+
+
+def _input_values(column: Any) -> Any:
+    import pyarrow
+
+    if pyarrow.types.is_decimal(column.type):
+        return [None if one is None else float(one) if column.type.scale else int(one) for one in column.to_pylist()]
+    return column.to_pylist()
+
+
+def _kept_values(column: Any) -> Any:
+    """By way of its text, an FP32 1.1 stays 1.1 rather than becoming 1.100000023841858."""
+    return (column.cast("string").cast("float64") if str(column.type) == "float" else column).to_pylist()
 
 
 def _take_kept(record: Any, name: str, line: str, takes: Signature) -> Any:

@@ -48,6 +48,11 @@ class NotByRows(ValueError):
     """The model does not give a row of outputs for each row of inputs."""
 
 
+def listed_rows(outputs: Outputs[Tensor]) -> Outputs[Tensor]:
+    """A tensor handler's list of objects arrives as one JSON text. This makes a row of each item."""
+    return Outputs(with_listed_rows(outputs, Signature(sample_kind="document")))
+
+
 class Sender:
     def __init__(self, infer: Infer, chunk_rows: int | None, concurrency: int, timeout: float) -> None:
         self._seconds_a_chunk = min(timeout / 10, _MAX_SECONDS_A_CHUNK)
@@ -84,10 +89,10 @@ class Sender:
         return (part._replace(outputs=self._by_rows(part)) for part in parts)
 
     def _by_rows(self, part: Answered) -> Outputs[Tensor]:
-        """A tensor handler's list of objects is one JSON text. For a single row only earlier answers can tell that."""
+        """For a single row, only earlier answers can tell a list of rows from a row that is a list."""
         outputs, count = part.outputs, len(part.rows)
         if self._lists_rows or row_count(outputs) != count:
-            outputs, self._lists_rows = Outputs(with_listed_rows(outputs, Signature(sample_kind="document"))), True
+            outputs, self._lists_rows = listed_rows(outputs), True
         if row_count(outputs) != count:
             raise NotByRows(
                 f"for {part.rows} the model gave {describe_shapes(part.outputs)}, which is not one answer for each row"

@@ -11,4 +11,4 @@ class Words(envelopes.TensorHandler):
                 raise envelopes.RequestError("no such word")
             while word == "wait" and not Path(parameters["until"]).exists():
                 time.sleep(0.01)
-            yield {"word": [word.upper()], "length": [len(word)]}
+            yield {"generated_text": [word.upper()], "length": [len(word)]}
