@@ -60,22 +60,18 @@ def headers_option(*names: str, help: str) -> Callable[[Any], Any]:
     return click.option(*names, multiple=True, metavar="'NAME: VALUE'", callback=_parsed_headers, help=help)
 
 
-header_option = headers_option("--header", "-H", "headers", help="An HTTP header. Repeatable.")
-timeout_option = click.option(
-    "--timeout",
-    type=click.FloatRange(0, 86_400, min_open=True),
-    default=60,
-    show_default=True,
-    metavar="SECONDS",
-    help="How long to wait for the server.",
-)
-
-
 def connection_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options, and passes them on together as `connection`."""
 
-    @header_option
-    @timeout_option
+    @headers_option("--header", "-H", "headers", help="An HTTP header. Repeatable.")
+    @click.option(
+        "--timeout",
+        type=click.FloatRange(0, 86_400, min_open=True),
+        default=60,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long to wait for the server.",
+    )
     @click.option("--api-key", metavar="KEY", help=f"Sent as a bearer token.  [default: ${_KEY_VARIABLE}]")
     @click.option("--tls-ca", metavar="FILE", help="The CA that signed the server's certificate.")
     @click.option("--tls-cert", metavar="FILE", help="Your certificate, for mutual TLS.")
