@@ -42,6 +42,6 @@ def tensors_of(path):
     ]
 
 
-def loaded(path, folder=None):
+def loaded(path):
     """With room for a batch, as a server may give an archive that sets no batch size."""
     return LocalModel.load(path, batch_size=read_archive(Path(path)).config.get("batchSize", 8))
