@@ -116,6 +116,10 @@ class Batcher:
     def has_left(self, exchange: Exchange) -> bool:
         return self._outlet is not None and self._outlet.has_left(exchange.processor)
 
+    async def wait_for_reader(self, exchange: Exchange) -> None:
+        if self._outlet is not None:
+            await self._outlet.wait_for_reader(exchange.processor)
+
     def release(self, exchange: Exchange) -> None:
         """Lets an answer leave ahead of its batch, where the host can take it."""
         if self._outlet is not None:

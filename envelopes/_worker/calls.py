@@ -73,6 +73,8 @@ class Caller(Protocol):
 
     def has_left(self, exchange: Exchange) -> bool: ...
 
+    async def wait_for_reader(self, exchange: Exchange) -> None: ...
+
 
 class Calls(Protocol):
     sharing: Sharing

@@ -36,6 +36,9 @@ class Outlet:
     def send_chunk(self, request: HostedRequest, chunk: Reply) -> None:
         request.chunks.append(chunk.body)
 
+    async def wait_for_reader(self, request: HostedRequest) -> None:
+        """A stream on an event loop waits here before each chunk, so `send_chunk` must not block for it."""
+
     def send_reply(self, request: HostedRequest, reply: Reply) -> None: ...
 
     def on_escape(self, error: Exception) -> None:

@@ -42,6 +42,9 @@ class Receiver(ABC):
         if outputs:
             self._take_outputs(outputs if self._job.exchange.is_explain else conforming_outputs(outputs, gives))
 
+    async def wait_for_reader(self) -> None:
+        await self._caller.wait_for_reader(self._job.exchange)
+
     def end(self) -> Any:
         self._check_on_caller()
         return self._result()
@@ -66,26 +69,42 @@ def receiver_for(job: Job, stream: Stream | None, model: Model, caller: Caller, 
     return _Joiner(job, model, caller) if stream is None else _Sender(job, model, caller, stream, context)
 
 
-def drain(pieces: Generator[Any, None, Any], receiver: Receiver) -> Any:
-    with closing(pieces):
-        while True:
-            try:
-                piece = next(pieces)
-            except StopIteration as end:
-                if end.value is not None:  # `return outputs`, in a method that yields elsewhere
-                    receiver.take(end.value)
-                return receiver.end()
-            receiver.take(piece)
+def drain(pieces: Generator[Any, None, Any] | AsyncGenerator[Any, None], receiver: Receiver) -> Any:
+    """The receiver's result, or a coroutine that gives it."""
+    if isinstance(pieces, AsyncGenerator):
+        return _drain_in_turns(pieces, receiver)
+    if asyncio._get_running_loop() is not None:
+        return _drain_in_turns(_as_async(pieces), receiver)
+    with closing(_with_returned(pieces)) as results:
+        for result in results:
+            receiver.take(result)
+    return receiver.end()
 
 
-async def drain_async(pieces: AsyncGenerator[Any, None], receiver: Receiver) -> Any:
+async def _drain_in_turns(pieces: AsyncGenerator[Any, None], receiver: Receiver) -> Any:
+    """Neither a slow reader nor a generator that never waits may hold up the calls beside this one."""
     try:
+        await receiver.wait_for_reader()
         async for piece in pieces:
             receiver.take(piece)
-            await asyncio.sleep(0)  # a generator that never waits would starve the calls beside it
+            await asyncio.sleep(0)
+            await receiver.wait_for_reader()
     finally:
         await pieces.aclose()
     return receiver.end()
+
+
+async def _as_async(pieces: Generator[Any, None, Any]) -> AsyncGenerator[Any, None]:
+    with closing(_with_returned(pieces)) as results:
+        for result in results:
+            yield result
+
+
+def _with_returned(pieces: Generator[Any, None, Any]) -> Generator[Any, None, None]:
+    """A method that yields on one branch may `return outputs` on another."""
+    returned = yield from pieces
+    if returned is not None:
+        yield returned
 
 
 class _Sender(Receiver):
@@ -119,10 +138,12 @@ class _Joiner(Receiver):
         self._wanted = auto.wanted_outputs(job.request)
         self._texts: dict[str, tuple[Shape, list[bytearray]]] = {}
         self._parameters: dict[str, Any] = {}
+        self._given: dict[str, None] = {}  # the names of all outputs, wanted or not
         self._length = 0
 
     def _take_outputs(self, outputs: Outputs[Tensor]) -> None:
         self._parameters.update(outputs.parameters)
+        self._given.update(dict.fromkeys(outputs))
         for name, tensor in outputs.items():
             if self._wanted and name not in self._wanted:
                 continue
@@ -140,12 +161,11 @@ class _Joiner(Receiver):
 
     def _result(self) -> Outputs[Tensor]:
         outputs: Outputs[Tensor] = Outputs(self._notes, self._parameters)
-        rows = self._job.size
-        for name in self._wanted or [spec.name for spec in self._model.gives.specs if spec.datatype == "BYTES"]:
-            if not self._texts or self._model.gives.datatype_of(name) == "BYTES":  # no piece is an empty text
-                self._texts.setdefault(name, ((rows,), [bytearray()] * rows))
-        if not self._texts:
-            raise ResultError("the handler yielded no outputs")
+        if not self._given:
+            self._take_empty_texts()
+        for name in self._wanted:
+            if name not in self._texts:
+                raise RequestError(f"output {quote(name)} is unknown; the model gave {quote(list(self._given))}")
         for name, (shape, texts) in self._texts.items():
             try:
                 outputs[name] = trusted_tensor(
@@ -154,6 +174,15 @@ class _Joiner(Receiver):
             except UnicodeDecodeError:
                 raise self._refusal(name) from None
         return outputs
+
+    def _take_empty_texts(self) -> None:
+        """No pieces join into an empty text, where the schema or the route says that the output is one."""
+        names = [spec.name for spec in self._model.gives.specs if spec.datatype == "BYTES"]
+        if not names and auto.reads_notes(self._job.request):
+            names = self._wanted
+        if not names:
+            raise ResultError("the handler yielded no outputs")
+        self._take_outputs(Outputs({name: Tensor(name, [b""] * self._job.size) for name in names}))
 
     def _refusal(self, name: str) -> RequestError:
         return RequestError(

@@ -22,7 +22,7 @@ from envelopes._worker.calls import Caller, Job, NotShareable, Sharing, WrongCou
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.predictor import Predictor
 from envelopes._worker.replies import DialectCalls, FormatOutput, check_reply_size
-from envelopes._worker.streaming import StreamEnd, drain, drain_async, receiver_for
+from envelopes._worker.streaming import StreamEnd, drain, receiver_for
 from envelopes._worker.tensor_results import as_tensors, by_name, cut, is_ambiguous, why_not_by_rows
 
 _MAX_STREAMING_KEYS = 1024
@@ -105,7 +105,7 @@ class TensorCalls(DialectCalls):
             raise NotShareable
         job = shortcut.in_full(jobs[0])
         receiver = receiver_for(job, self.stream_of(job), self._model, caller, context)
-        return drain(result, receiver) if isinstance(result, GeneratorType) else drain_async(result, receiver)
+        return drain(result, receiver)
 
     async def _awaited(self, result: Awaitable[Any], jobs: Sequence[Job], caller: Caller, context: Any) -> Any:
         settled = self._settled(await result, jobs, caller, context)

@@ -93,6 +93,14 @@ def test_only_text_is_joined():
     assert "pieces of a text" in error(pictures.send(text("")), 400)
 
 
+def test_an_output_that_was_never_yielded_is_not_made_up():
+    model = LocalModel(predicting(words))
+    assert "'other' is unknown; the model gave ['said']" in error(
+        model.send(text("a", outputs=[{"name": "other"}])), 400
+    )
+    assert "'generated_text'" in error(model.send({"text_input": "a"}, {"envelopes-dialect": "generate"}), 400)
+
+
 def test_no_piece_is_an_empty_text():
     schema = Schema(outputs=[{"name": "said", "datatype": "BYTES", "shape": [-1]}])
     assert data(LocalModel(predicting(lambda *_: (one for one in ()), schema)).send(text(""))) == [""]

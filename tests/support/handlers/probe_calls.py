@@ -36,4 +36,16 @@ class Overlapping(envelopes.TensorHandler):
         yield [b"+".join(next(iter(inputs.values())))]
 
 
-slow, gated, overlapping = map(envelopes.wrap, (Slow, Gated, Overlapping))
+class Flood(envelopes.TensorHandler):
+    """Streams without end. Asked with the text `count`, it tells how many pieces it has made."""
+
+    made = 0
+
+    def predict(self, inputs):
+        while inputs["text"][0] != b"count":
+            self.made += 1
+            yield {"generated_text": ["." * 100_000]}
+        yield {"generated_text": [str(self.made)]}
+
+
+slow, gated, overlapping, flood = map(envelopes.wrap, (Slow, Gated, Overlapping, Flood))
