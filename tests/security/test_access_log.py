@@ -117,27 +117,25 @@ def test_time_in_the_queue_is_told_from_time_in_the_handler(served, log, tmp_pat
 
 def test_batch_size(served, log):
     def send(_):
-        return ask(served, "count", 1, "/v2/models/shared/infer", headers={"x-request-id": "together"})
+        body = {"inputs": [{"name": "count", "shape": [1, 1], "datatype": "INT64", "data": [0]}]}
+        url = f"{served.url}/v2/models/shared/infer"
+        return requests.post(url, json=body, headers={"x-request-id": "together"}, timeout=60)
 
     with ThreadPoolExecutor() as pool:
         sizes = [answer.json()["outputs"][0]["data"][0] for answer in pool.map(send, range(3))]
-    assert [line["batch_size"] for line in lines_of(log, "together", 3)] == sizes == [3, 3, 3]
+    assert sizes == [3, 3, 3]
+    assert [line["batch_size"] for line in lines_of(log, "together", 3)] == sizes
     assert (metric(served, "batch_size_count", "shared"), metric(served, "batch_size_sum", "shared")) == (3, 9)
 
 
-def test_worker_restarts_are_counted(served):
+def test_worker_restarts_are_counted(served, tmp_path):
     assert metric(served, "worker_restarts_total") == 0
-    (worker,) = [one for one in served.workers() if str(one.pid) == pid_of_rows(served)]
+    Hold(tmp_path).release()
+    ask(served, "hold", str(tmp_path))
+    (worker,) = [one for one in served.workers() if str(one.pid) == (tmp_path / "pid").read_text()]
     worker.kill()
     wait_for(lambda: metric(served, "worker_restarts_total") == 1, 20)
     assert metric(served, "worker_restarts_total", "shared") == 0
-
-
-def pid_of_rows(server):
-    folder = server.log.parent
-    Hold(folder).release()
-    ask(server, "hold", str(folder))
-    return (folder / "pid").read_text()
 
 
 def test_a_log_that_cannot_be_opened_stops_the_start(probe_store, tmp_path):

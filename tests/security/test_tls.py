@@ -33,6 +33,8 @@ def pems(tmp_path_factory):
     ]
     commands += ["pkey -in server.key -aes128 -passout pass:words -out locked.key"]
     commands += ["x509 -in server.pem -outform der -out server.der"]
+    commands += ["req -new -key server.key -subj /CN=expired -out request"]
+    commands += ["x509 -req -in request -CA ann.pem -CAkey ann.key -set_serial 1 -days 0 -out expired.pem"]
     for command in commands:
         subprocess.run(["openssl", *command.split()], cwd=folder, check=True, capture_output=True)
     (folder / "empty").touch()
@@ -115,6 +117,14 @@ def test_a_key_that_grpc_cannot_use_is_named(pems, monkeypatch):
     for name in ("server", "renewed", "edwards"):
         Tls(pems / f"{name}.pem", pems / f"{name}.key")
     assert ["Ed25519" in line for line in said] == [True]
+
+
+def test_an_expired_certificate_is_named(pems, monkeypatch):
+    said = []
+    monkeypatch.setattr(tls, "say", said.append)
+    time.sleep(1.1)  # it was made to last no time
+    Tls(pems / "expired.pem", pems / "server.key", pems / "ann.pem")
+    assert ["has expired" in line for line in said] == [True]
 
 
 def test_both_ports_speak_only_tls(served, pems):

@@ -11,8 +11,7 @@ INFER = "/v2/models/rows/infer"
 
 
 def ask(server, name="header", value="x", path=INFER, **keywords):
-    datatype = "BYTES" if isinstance(value, str) else "INT64"
-    body = {"inputs": [{"name": name, "shape": [1], "datatype": datatype, "data": [value]}]}
+    body = {"inputs": [{"name": name, "shape": [1], "datatype": "BYTES", "data": [value]}]}
     return requests.post(server.url + path, json=body, timeout=60, **keywords)
 
 

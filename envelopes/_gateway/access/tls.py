@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import base64
 import codecs
-import re
 import ssl
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,12 +12,9 @@ import grpc
 from envelopes._engines.console import say
 from envelopes._engines.errors import LaunchError
 from envelopes._gateway.access.following import follow, read_named
+from envelopes._gateway.access.tls_flaws import PRIVATE_KEY, fault_of_dates, kind_that_grpc_lacks
 
 TLS_FLAGS = ("--tls-cert", "--tls-key", "--tls-client-ca")
-
-_PRIVATE_KEY = re.compile(rb"PRIVATE KEY-----\s+([A-Za-z0-9+/\s]*)")
-# grpcio takes a key of these kinds, and then fails each handshake with no word. A key begins with its kind's OID.
-_NOT_FOR_GRPC = {"Ed25519": "06032b6570", "Ed448": "06032b6571", "P-521": "06052b81040023"}
 
 
 class _RenewableContext(ssl.SSLContext):
@@ -78,7 +73,9 @@ class Tls:
             context.verify_mode = ssl.CERT_REQUIRED
         self._for_grpc = grpc.ssl_server_certificate_configuration([(key, cert)], *client_ca)
         self.context.current = context
-        if kind := _kind_that_grpc_lacks(key):
+        if fault := fault_of_dates(context, cert):
+            say(f"Callers will refuse {self._titles[0]}: the {fault}.")
+        if kind := kind_that_grpc_lacks(key):
             say(f"gRPC calls will fail, since {self._titles[1]} is of the kind {kind}; use RSA, P-256 or P-384.")
 
     def _load_pair(self, context: ssl.SSLContext, key: bytes) -> None:
@@ -87,7 +84,7 @@ class Tls:
         def refuse_to_ask() -> NoReturn:
             raise LaunchError(f"{key_title} has a passphrase; make a copy without one, with openssl pkey")
 
-        if not _PRIVATE_KEY.search(key):
+        if not PRIVATE_KEY.search(key):
             raise LaunchError(f"{key_title} holds no private key in PEM form (-----BEGIN PRIVATE KEY-----)")
         try:
             context.load_cert_chain(self._paths[0], self._paths[1], refuse_to_ask)
@@ -103,12 +100,6 @@ def _trust(context: ssl.SSLContext, pem: bytes, title: str) -> None:
         context.load_verify_locations(cadata=pem.decode("ascii", "ignore"))
     except (ssl.SSLError, ValueError):
         raise LaunchError(f"{title} holds no sound certificate in PEM form (-----BEGIN CERTIFICATE-----)") from None
-
-
-def _kind_that_grpc_lacks(key: bytes) -> str:
-    digits = b"".join(b"".join(_PRIVATE_KEY.findall(key)[:1]).split())[:128]
-    start = base64.b64decode(digits[: len(digits) // 4 * 4])
-    return next((kind for kind, oid in _NOT_FOR_GRPC.items() if bytes.fromhex(oid) in start), "")
 
 
 def _in_words(reason: str) -> str:

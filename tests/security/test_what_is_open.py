@@ -1,0 +1,50 @@
+"""What the server says at start about the ports that it leaves open. Nothing here listens."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from envelopes._engines.errors import LaunchError
+from envelopes._gateway.access.rules import Access
+from envelopes._gateway.listener import is_loopback
+from envelopes._serve import access
+
+KEYS, TLS, MUTUAL = object(), SimpleNamespace(is_mutual=False), SimpleNamespace(is_mutual=True)
+
+
+@pytest.fixture
+def said(monkeypatch):
+    lines = []
+    monkeypatch.setattr(access, "say", lines.append)
+    return lines
+
+
+def listener(host, rules):
+    return SimpleNamespace(host=host, is_loopback=is_loopback(host), access=rules)
+
+
+@pytest.mark.parametrize(
+    ("host", "rules", "flags"),
+    [
+        ("127.0.0.1", Access(), []),
+        ("::1", Access(), []),
+        ("0.0.0.0", Access(), ["--api-key-file"]),
+        ("::", Access(tls=TLS), ["--api-key-file"]),
+        ("0.0.0.0", Access(KEYS), ["--tls-cert"]),
+        ("0.0.0.0", Access(KEYS, TLS), []),
+        ("0.0.0.0", Access(tls=MUTUAL), []),
+    ],
+)
+def test_the_inference_port(said, host, rules, flags):
+    access.check_inference(listener(host, rules))
+    assert [flag for line in said for flag in ("--api-key-file", "--tls-cert") if flag in line] == flags
+
+
+def test_management_off_loopback_needs_its_own_key(said):
+    access.check_management(listener("0.0.0.0", Access(KEYS, TLS)), Access())
+    access.check_management(listener("127.0.0.1", Access()), Access())
+    assert said == []
+    with pytest.raises(LaunchError, match="--management-key-file"):
+        access.check_management(listener("0.0.0.0", Access(tls=MUTUAL)), Access(KEYS))
+    access.check_management(listener("127.0.0.1", Access()), Access(KEYS))
+    assert "--management-key-file" in said[0]
