@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from typing import Callable, Protocol
+from typing import Protocol
 
 from envelopes._engines.console import say
 from envelopes._gateway.observing.access_log import AccessLog
@@ -15,13 +15,17 @@ from envelopes._serve.options import Options
 _DESTINATIONS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER")
 
 
+class _Observe(Protocol):
+    def __call__(self, record: RequestRecord) -> None: ...
+
+
 class _Observer(Protocol):
     def observe(self, record: RequestRecord) -> None: ...
 
     def close(self) -> None: ...
 
 
-def open_observers(stack: contextlib.AsyncExitStack, options: Options) -> list[Callable[[RequestRecord], None]]:
+def open_observers(stack: contextlib.AsyncExitStack, options: Options) -> list[_Observe]:
     """Called before the gateway is opened, so that they close after it, and hear of its last requests."""
     access_log = None if options.access_log is None else AccessLog(options.access_log)
     observers = [one for one in (_tracing(), access_log) if one]  # in this order, so that a line can name its trace
