@@ -17,6 +17,7 @@ from itertools import accumulate
 from typing import Callable
 
 from envelopes._codecs.json_prefix import closed_prefix
+from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY
 from envelopes._core.errors import LimitError, RequestError
 from envelopes._core.json_reader import has_at_most, read_json_exactly
 from envelopes._core.messages import Body, Decoded, Message, Request
@@ -26,21 +27,16 @@ from envelopes._dialects.sagemaker_inputs import looks_like_json
 
 _BYTES_OF_SHORTEST_STRING = len('"",')
 _DATA_FIRST = re.compile(rb'"inputs":\s*\[\s*\{(?=\s*"data")')
-_FEW_QUOTES = 4096
+_FEW_QUOTES = 256  # up to here, `has_at_most` leaps from one to the next
 _STEP_BYTES = 1 << 16
 _PREFIX_STRINGS_PER_ROW = (1.25, 5)  # enough for a list of strings, and then for a list of small objects
 
 
 def parse_json_with_care(parse: Callable[[Message], Request | None], message: Message, model: Model) -> Request | None:
     """What `parse(message)` gives. `parse` may be called more than once, so it must keep nothing."""
-    content, max_rows = message.content, model.settings.max_rows
-    if not isinstance(content, Decoded) and len(content) > _BYTES_OF_SHORTEST_STRING * max_rows:
-        for prefix in _telling_prefixes(content, max_rows) if looks_like_json(message) else ():
-            try:
-                parse(message._replace(content=prefix))
-            except RequestError as refusal:
-                if isinstance(refusal, LimitError) and refusal.setting == "max_rows":
-                    raise LimitError("the count of rows or strings", "max_rows", max_rows) from None
+    content = message.content
+    if not isinstance(content, Decoded) and len(content) > _BYTES_OF_SHORTEST_STRING * model.settings.max_rows:
+        _refuse_by_its_start(parse, message, model.settings.max_rows)
     try:
         return parse(message)
     except RequestError as refusal:
@@ -51,6 +47,21 @@ def parse_json_with_care(parse: Callable[[Message], Request | None], message: Me
         except ValueError:  # JSON lines, or JSON with binary data after it
             raise refusal from None
     return parse(message._replace(content=Decoded(document)))
+
+
+def _refuse_by_its_start(parse: Callable[[Message], Request | None], message: Message, max_rows: int) -> None:
+    if not looks_like_json(message) or message.media_type == SAGEMAKER_BINARY:
+        return
+    text, headers = message.body, dict(message.headers)
+    length = headers.pop(JSON_LENGTH_HEADER, None)
+    if length is not None:  # binary data follows the JSON
+        text = text[: int(length)] if length.isdecimal() and len(length) < 20 else b""
+    for prefix in _telling_prefixes(text, max_rows):
+        try:
+            parse(Message(prefix, headers, message.id))
+        except RequestError as refusal:
+            if isinstance(refusal, LimitError) and refusal.setting == "max_rows":
+                raise LimitError("the count of rows or strings", "max_rows", max_rows) from None
 
 
 def _telling_prefixes(body: Body, max_rows: int) -> Iterator[bytes]:

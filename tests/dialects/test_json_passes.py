@@ -6,9 +6,10 @@ import tracemalloc
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.wire import JSON, Echo, entry, error, per_row
+from support.wire import JSON, Echo, entry, error, per_row, v2_binary
 
 from envelopes._codecs.json_prefix import closed_prefix
+from envelopes._dialects import json_passes
 from envelopes.testing import LocalModel, message
 
 TEXTS = ["ab"] * 400_000
@@ -36,6 +37,12 @@ def test_too_many_strings_are_refused_before_they_are_read(document):
         assert tracemalloc.get_traced_memory()[1] < 6 * len(request.body)
     finally:
         tracemalloc.stop()
+
+
+def test_quotes_in_binary_data_are_not_looked_at(monkeypatch):
+    monkeypatch.setattr(json_passes, "closed_prefix", None)
+    request = v2_binary("x", b'"' * 400_000, [400_000], "UINT8", parameters={"binary_data_output": True})
+    assert LocalModel(Echo, config=LIMITED).send(request).status == 200
 
 
 def test_many_strings_that_are_no_rows_still_reach_the_handler():
