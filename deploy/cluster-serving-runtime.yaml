@@ -20,8 +20,9 @@ spec:
         - --host=0.0.0.0
         - --http-port=8080
         - --grpc-port=8081
-        # An eighth of the memory limit below: workers need the rest for the model, and to decode a body.
-        - --max-pending-bytes=512MiB
+        # Sized for the memory limit below, since reading a JSON body can take twenty times its size.
+        - --max-bytes=64MiB
+        - --max-pending-bytes=256MiB
         # Kubernetes may send requests for a few seconds after it has told a pod to stop.
         - --shutdown-delay=5
       env:

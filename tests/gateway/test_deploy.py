@@ -49,9 +49,10 @@ def test_the_image_and_the_runtime_agree():
     assert [name for name in copied if not ((ROOT / name).exists() and f"!{name}" in admitted)] == []
 
 
-def test_bodies_leave_most_of_the_memory_to_the_workers():
+def test_the_limits_on_bodies_fit_the_memory_limit():
     limit_mib = 1024 * int(CONTAINER["resources"]["limits"]["memory"].removesuffix("Gi"))
-    assert int(flag("--max-pending-bytes").removesuffix("MiB")) <= limit_mib / 8
+    assert int(flag("--max-pending-bytes").removesuffix("MiB")) <= limit_mib / 16
+    assert int(flag("--max-bytes").removesuffix("MiB")) <= limit_mib / 64
 
 
 @each_service
@@ -107,6 +108,7 @@ def test_the_entry_command_serves_a_folder_made_for_kserve(tmp_path):
     assert (init, separator, program) == ("tini", "--", "python")
     # The later --host and ports that `gateway` adds win, so nothing listens beyond loopback.
     arguments = [argument.replace("/mnt/models", str(tmp_path)) for argument in CONTAINER["args"]]
+    arguments.remove(f"--max-bytes={flag('--max-bytes')}")  # it would beat the files' limits
     (tmp_path / "more.properties").write_text("max_request_size=50000\n")
     arguments += ["--ts-config", tmp_path / "more.properties", "--shutdown-delay=0"]
     variables = {"TS_SERVICE_ENVELOPE": "kservev2", "TS_INFERENCE_ADDRESS": f"http://127.0.0.1:{port}"}
