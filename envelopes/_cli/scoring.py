@@ -54,6 +54,8 @@ def score(source: Source, sender: Sender, file: IO[bytes], target: Path | None) 
         for rows, outputs, _ in sender.answers(source.blocks()):
             writer.add(outputs, rows.kept)
             advance(len(rows))
+    if sender.lowered_to:
+        echo(f"A chunk of --chunk-rows was refused, so chunks went as small as {sender.lowered_to:,} rows", err=True)
 
 
 @contextlib.contextmanager

@@ -108,6 +108,7 @@ def test_chunks_shrink_to_what_the_model_can_hold(run):
     count_to(500)
     assert "went in chunks" in run("twice in.csv -p most=20 -o out.npy")
     assert np.load("out.npy").tolist() == list(range(0, 1000, 2))
+    assert "as small as 16 rows" in run("twice in.csv -p most=20 --chunk-rows 64 -o out.npy")
 
 
 def test_a_list_of_objects_has_a_row_for_each(run):

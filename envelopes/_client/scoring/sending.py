@@ -61,6 +61,7 @@ class Sender:
         self._chunk_rows = chunk_rows or _FIRST_CHUNK_ROWS
         self._max_rows = chunk_rows or _MAX_CHUNK_ROWS
         self._lists_rows = False
+        self.lowered_to: int | None = None  # rows in a chunk, if those of --chunk-rows were too many
 
     def answers(self, blocks: Iterable[Rows]) -> Iterator[Answered]:
         pending: deque[AsyncResult[list[Answered]]] = deque()
@@ -80,6 +81,7 @@ class Sender:
         count = len(largest.rows)
         if len(parts) > 1:
             self._max_rows = min(self._max_rows, count)
+            self.lowered_to = self._max_rows if self._is_fixed else None
         fitting = min(
             count * self._seconds_a_chunk / max(largest.seconds, 1e-3),
             count * CHUNK_BYTES / max(byte_count(largest.outputs.values()), 1),
