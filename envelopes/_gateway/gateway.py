@@ -33,6 +33,7 @@ class Gateway:
         except LaunchError:
             listening.close()
             raise
+        self.inference.hosts.append(grpc_host)
         self._listeners = [self.inference]
         self._plane: DataPlane | None = None
         self.url = self.inference.url

@@ -26,9 +26,14 @@ class Listener:
         self.access = access
         self.host, port = listening.getsockname()[:2]
         self.url = f"{'https' if access.tls else 'http'}://{address_to_call(self.host, port)}"
-        self.is_loopback = is_loopback(self.host)
+        self.hosts = [self.host]  # and that of gRPC, if it follows this listener's rules
         self._socket = listening
         self._server: HttpServer | None = None
+
+    @property
+    def exposed_host(self) -> str | None:
+        """One that other machines may be able to reach."""
+        return next((host for host in self.hosts if not ipaddress.ip_address(host).is_loopback), None)
 
     async def start(self, plane: DataPlane) -> None:
         tls = self.access.tls
@@ -62,10 +67,6 @@ def take_port(host: str, port: int, host_flag: str, port_flag: str) -> socket.so
         reason = os.strerror(error.errno or 0).lower()
         flags = port_flag if port_flag == host_flag else f"{port_flag} or {host_flag}"
         raise LaunchError(f"cannot listen on {address_of(host, port)} ({reason}); choose another {flags}") from None
-
-
-def is_loopback(bound_host: str) -> bool:
-    return ipaddress.ip_address(bound_host).is_loopback
 
 
 def address_of(host: str, port: int) -> str:

@@ -10,6 +10,8 @@ from envelopes._gateway.access.tls import Tls
 from envelopes._gateway.listener import Listener
 from envelopes._serve.options import Options
 
+_IN_THE_CLEAR = "will cross the network in the clear, unless a proxy encrypts them; see --tls-cert."
+
 
 def inference_access(options: Options) -> Access:
     keys = KeyFile(options.api_key_file, "--api-key-file") if options.api_key_file else None
@@ -24,23 +26,25 @@ def management_access(options: Options, inference: Access) -> Access:
 
 def check_inference(listener: Listener) -> None:
     keys, tls = listener.access.keys, listener.access.tls
-    if listener.is_loopback or (tls and tls.is_mutual):
+    host = listener.exposed_host
+    if host is None or (tls and tls.is_mutual):
         return
     if keys is None:
-        say(f"Anyone who can reach {listener.host} may call the models, with no key; --api-key-file asks for one.")
+        say(f"Anyone who can reach {host} may call the models, with no key; --api-key-file asks for one.")
     elif tls is None:
-        say("Keys will cross the network in the clear, unless a proxy encrypts them; see --tls-cert.")
+        say(f"Keys {_IN_THE_CLEAR}")
 
 
 def check_management(listener: Listener, inference: Access) -> None:
     if listener.access.keys is not None:
-        return
-    if not listener.is_loopback:
+        if listener.exposed_host and listener.access.tls is None:
+            say(f"Management keys {_IN_THE_CLEAR}")
+    elif listener.exposed_host:
         raise LaunchError(
             f"management on {listener.host} would let other machines change the models; "
             "give --management-key-file, or keep it on 127.0.0.1"
         )
-    if inference.keys is not None:
+    elif inference.keys is not None:
         say("Any program on this machine may manage the models, with no key; --management-key-file asks for one.")
 
 

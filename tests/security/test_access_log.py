@@ -185,3 +185,12 @@ def test_a_fault_is_logged_with_the_callers_id(caplog):
         True,
         False,
     )
+
+
+def test_dev_stdout_shares_a_file_with_the_servers_messages(tmp_path):
+    with gateway(tmp_path, "--access-log", "/dev/stdout", wait="/v2") as server:
+        wait_for(lambda: '"path":"/v2"' in server.output())
+        server.process.terminate()
+        server.process.wait(30)
+        logged = [json.loads(line) for line in server.output().splitlines() if '"path"' in line]
+        assert ([line["path"] for line in logged], "Stopping" in server.output()) == (["/v2"], True)

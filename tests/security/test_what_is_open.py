@@ -6,7 +6,7 @@ import pytest
 
 from envelopes._engines.errors import LaunchError
 from envelopes._gateway.access.rules import Access
-from envelopes._gateway.listener import is_loopback
+from envelopes._gateway.listener import Listener
 from envelopes._serve import access
 
 KEYS, TLS, MUTUAL = object(), SimpleNamespace(is_mutual=False), SimpleNamespace(is_mutual=True)
@@ -20,7 +20,7 @@ def said(monkeypatch):
 
 
 def listener(host, rules):
-    return SimpleNamespace(host=host, is_loopback=is_loopback(host), access=rules)
+    return Listener(SimpleNamespace(getsockname=lambda: (host, 8080)), (), rules)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,13 @@ def listener(host, rules):
 def test_the_inference_port(said, host, rules, flags):
     access.check_inference(listener(host, rules))
     assert [flag for line in said for flag in ("--api-key-file", "--tls-cert") if flag in line] == flags
+
+
+def test_grpc_on_a_host_of_its_own(said):
+    inference = listener("127.0.0.1", Access())
+    inference.hosts.append("0.0.0.0")
+    access.check_inference(inference)
+    assert ["0.0.0.0" in line for line in said] == [True]
 
 
 def test_management_off_loopback_needs_its_own_key(said):

@@ -17,8 +17,8 @@ from envelopes._engines.errors import LaunchError
 from envelopes._gateway.observing.calls import describe_call
 from envelopes._gateway.record import RequestRecord, for_log
 
-STANDARD_OUTPUT = "-"
-
+# Opened anew by name, a file behind these would have two writers that overwrite each other.
+_STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
 _GATHER_SECONDS = 0.05  # waking the writer's thread for each line would cost more than making the line
 
 
@@ -51,12 +51,12 @@ class _LogWriter(LineWriter):
     def __init__(self, path: str) -> None:
         self._path = path
         self._is_failing = False
-        descriptor = os.dup(1) if path == STANDARD_OUTPUT else _open(path)
+        descriptor = os.dup(_STANDARD_STREAMS[path]) if path in _STANDARD_STREAMS else _open(path)
         super().__init__(descriptor, lambda count: _line({"time": _now(), "dropped_lines": count}))
 
     def _write_whole(self, rest: memoryview) -> None:
         try:
-            if self._path != STANDARD_OUTPUT:
+            if self._path not in _STANDARD_STREAMS:
                 with contextlib.suppress(OSError):  # the file that is open is better than none
                     self._follow_rotation()
             if self._is_failing:
