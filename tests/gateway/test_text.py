@@ -13,7 +13,7 @@ import tritonclient.grpc as triton
 from support.gateway import gateway
 from support.handlers.text_models import Embedder
 from support.manual import blocks
-from support.rig import HANDLERS, archive
+from support.rig import HANDLERS, archive, wait_for
 from support.wire import events
 
 pytestmark = pytest.mark.server
@@ -124,6 +124,19 @@ def test_tritons_grpc_client_streams_tensor_pieces(text_server):
         client.async_stream_infer("generator", text(b"a " * 200 + b"crash"))
         *pieces, error = [heard.get(timeout=30) for _ in range(201)]
     assert ([piece.tolist() for piece in pieces], "ValueError" in str(error)) == ([[b"A "]] * 200, True)
+
+
+def test_a_slow_reader_holds_back_its_own_stream_and_no_other_call_of_an_async_worker(tmp_path):
+    archive(tmp_path, "flood", HANDLERS / "probe_calls:flood", {"asyncCommunication": True})
+    with gateway(tmp_path) as server:
+
+        def count():
+            body = {"text_input": "count"}
+            return requests.post(f"{server.url}/v2/models/flood/generate", json=body, timeout=5).json()["text_output"]
+
+        with post(server, "/v2/models/flood/generate_stream", json={"text_input": ""}, stream=True) as stream:
+            held_at = wait_for(lambda: (made := count()) == count() == count() and int(made), 8)
+            assert len(stream.raw.read(100_000 * (held_at + 5))) > 100_000 * held_at
 
 
 def test_the_manuals_examples(text_server, capsys):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
 import time
@@ -25,6 +26,7 @@ class TimedRequest(HostedRequest):
     first_call_began = 0.0
     seconds_in_calls = 0.0
     call_size = 0
+    awaits_reader = False
 
 
 class EngineOutlet(Outlet):
@@ -65,14 +67,13 @@ class EngineOutlet(Outlet):
     def send_chunk(self, request: Any, chunk: Reply) -> None:
         self.add((CHUNK, request.slot, _status(chunk.status), _headers(chunk.headers), chunk.body))
         self.flush()
-        board = self._board
-        while True:  # as under TorchServe, each chunk starts the timeout anew
-            now = time.monotonic()
-            request.seconds_in_calls += now - board.call_began[request.slot]
-            board.heartbeat[0] = board.call_began[request.slot] = now
-            if board.wishes[request.slot] != HOLD_STREAM:
-                return
+        while self._is_held(request) and not request.awaits_reader:
             time.sleep(_HOLD_SECONDS)
+
+    async def wait_for_reader(self, request: Any) -> None:
+        request.awaits_reader = True
+        while self._board.wishes[request.slot] == HOLD_STREAM and self._is_held(request):
+            await asyncio.sleep(_HOLD_SECONDS)
 
     def send_reply(self, request: Any, reply: Reply) -> None:
         body, headers, status = reply
@@ -102,6 +103,13 @@ class EngineOutlet(Outlet):
             del self._events[: len(events)]
             if events:
                 self._channel.send(events)
+
+    def _is_held(self, request: Any) -> bool:
+        """Starts the timeout anew, as each chunk does under TorchServe, and as waiting for a slow reader must."""
+        board, now = self._board, time.monotonic()
+        request.seconds_in_calls += now - board.call_began[request.slot]
+        board.heartbeat[0] = board.call_began[request.slot] = now
+        return bool(board.wishes[request.slot] == HOLD_STREAM)
 
 
 def _status(status: Any) -> int:
