@@ -17,6 +17,7 @@ class Budget:
 
     def __init__(self, limit: int, largest_body: int) -> None:
         self.held = 0
+        self.largest_bodies = limit // largest_body  # how many of them fit
         self._limit = limit
         self._limit_for_large = max(limit - limit // 16, largest_body)
         self._waiters: dict[asyncio.Future[None], int] = {}
