@@ -14,6 +14,7 @@ class Catalogue:
     def __init__(self) -> None:
         self._models: dict[str, list[Servable]] = {}  # the first of a name is its default
         self._has_been_ready = False
+        self.needs_a_model = True  # to be ready; TorchServe itself does not
         self.trouble = ""  # why the engine as a whole cannot be reached
 
     def add(self, servable: Servable) -> Servable | None:
@@ -28,15 +29,17 @@ class Catalogue:
 
     def remove(self, servable: Servable) -> None:
         """If it was the default, the highest version that is ready follows it."""
-        was_default = self.is_default(servable)
-        rest = [one for one in self._models.pop(servable.name, []) if one is not servable]
-        if was_default:
-            rest.sort(key=lambda one: (one.is_ready, version_order(one.version)), reverse=True)
-        if rest:
+        if self.is_default(servable) and (successor := self.successor_of(servable)):
+            self.set_default(successor)
+        if rest := [one for one in self._models.pop(servable.name, []) if one is not servable]:
             self._models[servable.name] = rest
 
+    def successor_of(self, servable: Servable) -> Servable | None:
+        others = [one for one in self._models.get(servable.name, []) if one is not servable]
+        return max(others, key=lambda one: (one.is_ready, version_order(one.version)), default=None)
+
     def set_default(self, servable: Servable) -> None:
-        self._models[servable.name].sort(key=lambda one: one is not servable)
+        self._models.get(servable.name, []).sort(key=lambda one: one is not servable)
 
     def replace_all(self, servables: Iterable[Servable]) -> None:
         self._models = {}
@@ -87,11 +90,11 @@ class Catalogue:
         becomes ready only when one can answer.
         """
         servables = self.servables()
-        if self.trouble or not servables:
+        if self.trouble or (self.needs_a_model and not servables):
             self._has_been_ready = False
             return self.trouble or "there are no models"
-        waiting = [one for one in servables if not (one.is_ready or one.is_switched_off)]
-        if self._has_been_ready or any(one.is_ready for one in servables):
-            waiting = [one for one in waiting if one.is_required or one.has_loaded]
+        waiting = sorted((one for one in servables if not one.is_ready), key=lambda one: one.is_switched_off)
+        if self._has_been_ready or not self.needs_a_model or len(waiting) < len(servables):
+            waiting = [one for one in waiting if (one.is_required or one.has_loaded) and not one.is_switched_off]
         self._has_been_ready |= not waiting
         return str(waiting[0].unavailable()) if waiting else None

@@ -35,9 +35,9 @@ async def open_engine(
         native = NativeEngine(plans, properties, max_bytes, options.verbose)
         stack.push_async_callback(native.close)
         return native
-    started = StartedEngine(plans, properties, max_bytes, options.verbose)
+    started = StartedEngine(properties, max_bytes, options.verbose)
     stack.push_async_callback(started.close)
-    await started.launch()
+    await started.launch(plans)
     return started
 
 

@@ -88,7 +88,7 @@ def test_a_stock_envelope_selects_our_dialect(tmp_path, monkeypatch, forced, our
     monkeypatch.setenv("TS_SERVICE_ENVELOPE", forced)
     private = configuration.private_properties(tmp_path, 1, with_defaults(read_properties(None)))
     assert private["service_envelope"] == ours
-    assert "TS_SERVICE_ENVELOPE" not in configuration.environment(private, 1)
+    assert "TS_SERVICE_ENVELOPE" not in configuration.environment(private, 1, tmp_path)
 
 
 def test_every_format_of_the_archiver_is_found(tmp_path):
@@ -135,14 +135,14 @@ def test_a_snapshot_that_names_no_default_has_the_highest(tmp_path):
 
 
 def test_the_log_shows_a_handlers_lines_and_not_torchserves(capfd):
-    reader = LogReader(lambda model, error: None, verbose=False)
+    reader = LogReader(lambda worker_id, model: None, verbose=False)
     for message in ("Torch worker started.", "[PID]12", "mine \x1b[2J"):
         reader.take(f"\x7fMODEL_LOG\x7fW-9000-m_1.0-stdout\x7f{message}")
     assert printed(capfd) == "[m_1.0] mine \\x1b[2J\n"
 
 
 def test_the_log_shows_a_java_error_without_its_frames(capfd):
-    reader = LogReader(lambda model, error: None, verbose=False)
+    reader = LogReader(lambda worker_id, model: None, verbose=False)
     for line in ("a.Outer: x", "\tat a.B.c(B.java:1) ~[b.jar:?]", "Caused by: a.Inner: y", "\t... 7 more"):
         reader.take(line)
     assert printed(capfd) == "[TorchServe] a.Outer: x\n[TorchServe] Caused by: a.Inner: y\n"

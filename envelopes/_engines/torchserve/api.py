@@ -15,6 +15,7 @@ from envelopes._engines.errors import Refusal, error_text
 from envelopes._engines.plan import SETTING_KEYS, ModelSettings
 from envelopes._engines.servable import WorkerState
 from envelopes._engines.torchserve.connections import Connections, Headers, Response
+from envelopes._engines.torchserve.revival import RETRY_SECONDS
 from envelopes._engines.torchserve.tokens import (
     INFERENCE,
     MANAGEMENT,
@@ -27,7 +28,8 @@ from envelopes._schema.schema import Schema
 
 _MANAGEMENT_SECONDS = 10
 _DESCRIBE_SECONDS = 60  # a describe call waits in the model's queue
-_LOAD_SECONDS = 3600  # a model's own startupTimeout ends it sooner
+_LOAD_SECONDS = 3600
+_SOME_GPU = -1
 _NO_HANDLER_RUNS = {INFERENCE: "/ping", MANAGEMENT: "/models?limit=1"}
 
 
@@ -38,14 +40,35 @@ class Addresses(NamedTuple):
     metrics: str | None = None
 
 
+class ModelKey(NamedTuple):
+    """How TorchServe knows a model."""
+
+    name: str
+    version: str
+
+    @property
+    def path(self) -> str:
+        return f"/models/{segment(self.name)}/{segment(self.version)}"
+
+
 class Registration(NamedTuple):
     """What TorchServe says about one version of a model."""
 
     name: str
     version: str
+    url: str
     settings: ModelSettings
     workers: list[WorkerState]
     answers_describe: bool  # not under sequence or continuous batching
+    retry_seconds: int
+
+    @property
+    def is_ready(self) -> bool:
+        return any(worker.is_ready for worker in self.workers)
+
+    @property
+    def is_settled(self) -> bool:
+        return all(worker.is_ready for worker in self.workers) and len(self.workers) >= self.settings.min_workers
 
 
 class TokenRefused(Refusal):
@@ -74,72 +97,66 @@ class TorchServeApi:
         """`target` must come from the catalogue: TorchServe decodes a path before it splits it."""
         return await self._request(INFERENCE, "POST", target, headers, body, patience)
 
-    async def ping(self) -> None:
-        """Raises unless the inference address is one. A model that is unhealthy makes it a 500, which will do."""
+    async def is_healthy(self) -> bool:
+        """Whether TorchServe has given up no default version. Raises unless the inference address is one."""
         answer = await self._request(INFERENCE, "GET", "/ping", [], (), _MANAGEMENT_SECONDS)
         if answer.status not in (200, 500):
             raise Refusal(502, f"/ping is answered with status {answer.status}")
+        return answer.status == 200
 
-    async def model_names(self) -> list[str]:
-        return await self._names("models", "modelName")
+    async def default_urls(self) -> dict[str, str]:
+        """Each model's name, and the archive of its default version."""
+        return await self._listed("models", "modelName", "modelUrl")
 
     async def workflow_names(self) -> list[str]:
-        return await self._names("workflows", "workflowName")
+        return list(await self._listed("workflows", "workflowName", "workflowUrl"))
 
-    async def registrations(self, name: str) -> list[Registration]:
-        """Every version of a model, its default first; none if it has just been removed."""
+    async def registrations(self, name: str, version: str = "all") -> list[Registration]:
+        """No version means the default. There are none if the model has just been removed."""
         try:
-            described = await self._manage("GET", f"/models/{segment(name)}/all")
-            if len(described) > 1:
-                (default,) = await self._manage("GET", f"/models/{segment(name)}")
-                described.sort(key=lambda entry: entry["modelVersion"] != default["modelVersion"])
+            described = await self._manage("GET", ModelKey(name, version).path)
         except Refusal as refusal:
             if refusal.status == 404:
                 return []
             raise
         return [_registration(name, entry) for entry in described]
 
-    async def schema(self, name: str, version: str) -> Schema:
+    async def schema(self, key: ModelKey) -> Schema:
         """Asked for by a describe call, which TorchServe never batches: a bare handler may well fail on it."""
-        answer = await self.describe(name, version, [(DIALECT_HEADER, SCHEMA_QUERY)])
+        answer = await self.describe(key, [(DIALECT_HEADER, SCHEMA_QUERY)])
         if answer.headers.get(DIALECT_HEADER) == SCHEMA_QUERY:
             return _schema(json.loads(answer.body)[0]["customizedMetadata"])
         if answer.status == 404 or b"has no worker to serve" in answer.body or b"Worker died" in answer.body:
             raise Refusal(answer.status, error_text(answer.status, answer.body))
         return Schema()  # no envelope there
 
-    async def describe(self, name: str, version: str, headers: Headers) -> Response:
-        target = f"/models/{segment(name)}/{segment(version)}?customized=true"
-        return await self._request(MANAGEMENT, "GET", target, headers, (), _DESCRIBE_SECONDS)
+    async def describe(self, key: ModelKey, headers: Headers) -> Response:
+        return await self._request(MANAGEMENT, "GET", f"{key.path}?customized=true", headers, (), _DESCRIBE_SECONDS)
 
-    async def register(self, file_name: str, name: str, settings: ModelSettings) -> None:
-        """Returns when its workers are ready. If one fails to load, TorchServe forgets the model again."""
-        query = {
-            "url": segment(file_name),
-            "model_name": segment(name),
-            "batch_size": settings.batch_size,
-            "max_batch_delay": settings.max_batch_delay,
-            "response_timeout": settings.response_timeout,
-            "startup_timeout": settings.startup_timeout,
-            "initial_workers": settings.min_workers,
-            "synchronous": "true",
-        }
-        await self._manage(
-            "POST", "/models?" + "&".join(f"{key}={value}" for key, value in query.items()), _LOAD_SECONDS
-        )
+    async def register(self, folder_name: str, settings: ModelSettings) -> None:
+        """Starts no worker. Returns when the model's requirements are installed."""
+        query = f"batch_size={settings.batch_size}&max_batch_delay={settings.max_batch_delay}&initial_workers=0"
+        await self._manage("POST", f"/models?url={segment(folder_name)}&{query}", _LOAD_SECONDS)
 
-    async def unregister(self, name: str, version: str) -> None:
-        await self._manage("DELETE", f"/models/{segment(name)}/{segment(version)}", _LOAD_SECONDS)
+    async def unregister(self, key: ModelKey) -> None:
+        await self._manage("DELETE", key.path, _LOAD_SECONDS)
 
-    async def scale(self, name: str, version: str, least: int, most: int) -> None:
-        query = f"min_worker={least}&max_worker={most}&synchronous=true"
-        await self._manage("PUT", f"/models/{segment(name)}/{segment(version)}?{query}", _LOAD_SECONDS)
+    async def scale(self, key: ModelKey, least: int, most: int) -> None:
+        """Returns when spare workers are gone, but before new ones are ready."""
+        await self._manage("PUT", f"{key.path}?min_worker={least}&max_worker={most}", _LOAD_SECONDS)
 
-    async def set_default(self, name: str, version: str) -> None:
-        await self._manage("PUT", f"/models/{segment(name)}/{segment(version)}/set-default")
+    async def restart_workers(self, key: ModelKey, least: int, most: int) -> None:
+        await self.scale(key, 0, 0)
+        await self.scale(key, least, most)
 
-    async def register_workflow(self, file_name: str) -> None:
-        await self._manage("POST", f"/workflows?url={segment(file_name)}", _LOAD_SECONDS)
+    async def set_default(self, key: ModelKey) -> None:
+        await self._manage("PUT", f"{key.path}/set-default")
+
+    async def register_workflow(self, file_name: str, name: str) -> None:
+        await self._manage("POST", f"/workflows?url={segment(file_name)}&workflow_name={segment(name)}", _LOAD_SECONDS)
+
+    async def unregister_workflow(self, name: str) -> None:
+        await self._manage("DELETE", f"/workflows/{segment(name)}", _LOAD_SECONDS)
 
     async def own_metrics(self) -> bytes:
         """TorchServe's and the handlers' Prometheus metrics, where they are on."""
@@ -155,16 +172,16 @@ class TorchServeApi:
         for connections in filter(None, (*self._ports.values(), self._metrics)):
             await connections.close()
 
-    async def _names(self, collection: str, key: str) -> list[str]:
-        names: list[str] = []
+    async def _listed(self, collection: str, name_key: str, url_key: str) -> dict[str, str]:
+        urls: dict[str, str] = {}
         token = "0"
         while token:
             page = await self._manage("GET", f"/{collection}?limit=100&next_page_token={segment(token)}")
             if not isinstance(page, dict) or collection not in page:
                 raise Refusal(502, "the management address does not answer as TorchServe's does")
-            names += [entry[key] for entry in page[collection]]
+            urls |= {entry[name_key]: entry.get(url_key, "") for entry in page[collection]}
             token = page.get("nextPageToken", "")
-        return [name for name in names if "/" not in name]  # no path can name the others
+        return {name: url for name, url in urls.items() if "/" not in name}  # no path can name the others
 
     async def _manage(self, method: str, target: str, patience: float = _MANAGEMENT_SECONDS) -> Any:
         answer = await self._request(MANAGEMENT, method, target, [], (), patience)
@@ -203,12 +220,17 @@ class TorchServeApi:
 
 def _registration(name: str, described: dict[str, Any]) -> Registration:
     settings = ModelSettings(**{field: described[key] for key, field in SETTING_KEYS.items() if key in described})
-    workers = [
-        WorkerState(worker["id"], worker["startTime"], worker["status"] == "READY", worker.get("pid"))
-        for worker in described.get("workers", [])
-    ]
+    workers = [_worker(worker) for worker in described.get("workers", [])]
     answers_describe = not (described.get("stateful") or described.get("continuousBatching"))
-    return Registration(name, described["modelVersion"], settings, workers, answers_describe)
+    url, retry_seconds = described.get("modelUrl", ""), described.get("maxRetryTimeoutInSec", RETRY_SECONDS)
+    return Registration(name, described["modelVersion"], url, settings, workers, answers_describe, retry_seconds)
+
+
+def _worker(described: dict[str, Any]) -> WorkerState:
+    """A description says whether a worker has a GPU, but not which."""
+    pid, gpu_id = described.get("pid", -1), _SOME_GPU if described.get("gpu") else None
+    is_ready = described["status"] == "READY"
+    return WorkerState(described["id"], described["startTime"], is_ready, pid if pid > 0 else None, gpu_id)
 
 
 def _schema(described: dict[str, Any]) -> Schema:

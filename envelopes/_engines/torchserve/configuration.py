@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import socket
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from envelopes._engines.environment import worker_environment
 # A schema or an error must pass however small the limit is, since TorchServe kills a worker whose reply is too large.
 _LEAST_FRONTEND_REPLY_BYTES = 1 << 20
 _DEFAULTS = {"disable_system_metrics": "true", "job_queue_size": "1000", "prefer_direct_buffer": "true"}
+_NOT_PASSED_ON = ("model_snapshot", "cors_")  # the gateway's business
 
 
 def private_properties(store: Path, max_bytes: int, own: Mapping[str, str]) -> dict[str, str]:
@@ -34,22 +34,27 @@ def private_properties(store: Path, max_bytes: int, own: Mapping[str, str]) -> d
         "enable_model_api": "true",
         "model_store": str(store),
         "workflow_store": str(store),
-        "load_models": "all",
+        "load_models": "",
+        "async_logging": "false",  # the log's order tells when it has started
+        "debug": "false",
+        "enable_grpc_ssl": "false",
+        "enable_metrics_api": "true",
         "max_request_size": str(max_bytes),
         "max_response_size": str(max(max_bytes, _LEAST_FRONTEND_REPLY_BYTES)),
         "service_envelope": own["service_envelope"],
     }
 
 
-def default_properties() -> dict[str, str]:
-    # TorchServe starts a worker for each GPU, or else for each core; but one worker's torch already uses every core.
-    has_gpu = shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-    return dict(_DEFAULTS) if has_gpu else {**_DEFAULTS, "default_workers_per_model": "1"}
+def all_properties(own: Mapping[str, str], private: Mapping[str, str]) -> dict[str, str]:
+    passed_on = {key: value for key, value in own.items() if not key.startswith(_NOT_PASSED_ON)}
+    return {**_DEFAULTS, **passed_on, **private}
 
 
-def environment(private: Mapping[str, str], max_bytes: int) -> dict[str, str]:
+def environment(private: Mapping[str, str], max_bytes: int, site_folder: Path) -> dict[str, str]:
+    """`site_folder` goes first on the workers' import path."""
     overruled = {"TS_CONFIG_FILE", *(f"TS_{key.upper()}" for key in private)}
-    return {name: value for name, value in worker_environment(max_bytes).items() if name not in overruled}
+    variables = {name: value for name, value in worker_environment(max_bytes).items() if name not in overruled}
+    return {**variables, "PYTHONPATH": os.pathsep.join(filter(None, [str(site_folder), variables.get("PYTHONPATH")]))}
 
 
 def _free_ports(count: int) -> list[int]:

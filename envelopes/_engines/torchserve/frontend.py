@@ -6,20 +6,22 @@ import asyncio
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import javaproperties
 import ts
 
-from envelopes._engines.torchserve import configuration, watchdog
+from envelopes._engines.torchserve import configuration, last_words, watchdog
 from envelopes._engines.torchserve.api import Addresses
 from envelopes._engines.torchserve.java import find_java
 from envelopes._engines.torchserve.logs import log_configuration
+from envelopes._engines.tracebacks import real_error
 
 # Bodies die young, and the frontend keeps little else. The default collector takes several times the memory for that.
 HEAP_FLAGS = ("-XX:+UseSerialGC", "-Xms256m", "-XX:NewSize=128m")
@@ -30,32 +32,42 @@ _LONGEST_TEMPORARY_PATH = 60  # workers' sockets go under it, and a socket's pat
 class Frontend(NamedTuple):
     process: asyncio.subprocess.Process
     addresses: Addresses
-    store: Path  # its own, of links to the archives
+    store: Path  # its own
+    site_folder: Path
+
+    def take_last_words(self, worker_id: str) -> str:
+        """The error that ended a worker, if it left one. Under torchrun, that of the first process to fail."""
+        files = sorted(self.site_folder.glob(f"{worker_id}-*.txt"))
+        texts = [file.read_text("utf-8", "replace") for file in files]
+        for file in files:
+            file.unlink()
+        return real_error(texts[:1])
 
 
 @contextlib.asynccontextmanager
-async def run_frontend(
-    archives: Sequence[Path], own: Mapping[str, str], max_bytes: int, verbose: bool
-) -> AsyncIterator[Frontend]:
+async def run_frontend(own: Mapping[str, str], max_bytes: int, verbose: bool) -> AsyncIterator[Frontend]:
     """`own` are the settings for TorchServe. The process's log comes on its standard output."""
     java = find_java()
     is_too_deep = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMPORARY_PATH
-    home = Path(tempfile.mkdtemp(prefix="envelopes-", dir="/tmp" if is_too_deep else None))
+    home = Path(tempfile.mkdtemp(prefix="envelopes-", dir="/tmp" if is_too_deep else None)).resolve()
     guard = subprocess.Popen(
         [sys.executable, "-m", watchdog.__name__, home], stdin=subprocess.PIPE, cwd=home, start_new_session=True
     )
     assert guard.stdin is not None
     process = None
     try:
-        store = _linked_store(home, archives)
+        store, site_folder = home / "store", home / "site"
+        store.mkdir()
+        site_folder.mkdir()
+        shutil.copyfile(last_words.__file__, site_folder / "sitecustomize.py")
         private = configuration.private_properties(store, max_bytes, own)
-        properties = {**configuration.default_properties(), **own, **private}
+        properties = configuration.all_properties(own, private)
         (home / "config.properties").write_text(javaproperties.dumps(properties, timestamp=False), "latin-1")
         (home / "log4j2.xml").write_text(log_configuration(verbose))
         process = await asyncio.create_subprocess_exec(
             *_command(*java, home, properties),
             cwd=home,
-            env=configuration.environment(private, max_bytes),
+            env=configuration.environment(private, max_bytes, site_folder),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -66,7 +78,7 @@ async def run_frontend(
         metrics = private["metrics_address"] if properties.get("metrics_mode", "").lower() == "prometheus" else None
         key_file = home / "key_file.json"
         addresses = Addresses(private["inference_address"], private["management_address"], key_file, metrics)
-        yield Frontend(process, addresses, store)
+        yield Frontend(process, addresses, store, site_folder)
     finally:
         watchdog.clear_up(process.pid if process else None, str(home))
         guard.kill()
@@ -74,15 +86,6 @@ async def run_frontend(
         if process is not None:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(process.wait(), 5)
-
-
-def _linked_store(home: Path, archives: Sequence[Path]) -> Path:
-    """Only the archives: TorchServe would take any other folder in a store for a model."""
-    store = home / "store"
-    store.mkdir()
-    for path in set(archives):
-        (store / path.name).symlink_to(path.absolute())
-    return store
 
 
 def _command(java: Path, java_version: int, home: Path, properties: Mapping[str, str]) -> list[str]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+import re
 import secrets
+from typing import Callable
 
 from envelopes._core.messages import Reply
 from envelopes._dialects.auto import DIALECT_HEADER, END_MARK_HEADER
 from envelopes._engines.engine import Inference, Outcome, Stream
 from envelopes._engines.errors import UNAVAILABLE, Refusal, error_text, worker_died
 from envelopes._engines.servable import Servable
-from envelopes._engines.torchserve.api import TorchServeApi, segment
+from envelopes._engines.torchserve.api import ModelKey, TorchServeApi, segment
 from envelopes._engines.torchserve.connections import Chunks, Response
 
 _LEAST_PATIENCE_SECONDS = 600  # TorchServe puts no limit on the time in its queue
@@ -18,10 +20,11 @@ _NOT_SENT_ON = frozenset(
     {"connection", "keep-alive", "proxy-connection", "te", "trailer", "upgrade", "content-length"}
     | {"host", "http2-settings"}
 )
+_NOT_FOUND = re.compile(rb'"type": "(Model(?:Version)?NotFoundException)"')
 _NOT_SENT_BACK = ("pragma", "cache-control", "expires")  # which mean nothing on the answer to a POST
 
 
-async def relay(api: TorchServeApi, servable: Servable, inference: Inference) -> Outcome:
+async def relay(api: TorchServeApi, servable: Servable, key: ModelKey, inference: Inference) -> Outcome:
     headers = [pair for pair in inference.headers.items() if pair[0].lower() not in _NOT_SENT_ON]
     end_mark = secrets.token_hex(16)
     if not servable.is_workflow:  # every node would get these, with the last one's output as its body
@@ -30,27 +33,27 @@ async def relay(api: TorchServeApi, servable: Servable, inference: Inference) ->
             headers.append((DIALECT_HEADER, inference.dialect))
     settings = servable.settings
     patience = max(_LEAST_PATIENCE_SECONDS, settings.startup_timeout + settings.response_timeout)
-    response = await api.infer(_target(servable, inference), headers, inference.body, patience)
+    response = await api.infer(_target(key, servable.is_workflow, inference), headers, inference.body, patience)
     inference.id = response.headers.get("x-request-id", inference.id)  # the one that the handler saw
     for name in _NOT_SENT_BACK:
         response.headers.pop(name, None)
     if response.chunks is not None:
-        return _MarkedStream(response, response.chunks, end_mark.encode())
+        return MarkedStream(response, response.chunks, end_mark.encode())
     if response.status >= 400:
         _raise_if_frontends(response)
     return Reply(response.body, response.headers, response.status)
 
 
-def _target(servable: Servable, inference: Inference) -> str:
+def _target(key: ModelKey, is_workflow: bool, inference: Inference) -> str:
     """Every part is encoded, since TorchServe decodes a path before it splits it."""
-    name = segment(servable.name)
-    if servable.is_workflow:
+    name = segment(key.name)
+    if is_workflow:
         return f"/wfpredict/{name}"
     if inference.query:  # only on this route does TorchServe turn them into fields of the row
-        return f"/models/{name}/invoke?" + "&".join(f"{segment(key)}={segment(text)}" for key, text in inference.query)
+        return f"/models/{name}/invoke?" + "&".join("=".join(map(segment, pair)) for pair in inference.query)
     rest = inference.url_path.split("/") if inference.url_path else []
     route = "explanations" if inference.explain else "predictions"
-    return "/".join([f"/{route}/{name}", *map(segment, [servable.version, *rest])])
+    return "/".join([f"/{route}/{name}", *map(segment, [key.version, *rest])])
 
 
 def _raise_if_frontends(response: Response) -> None:
@@ -63,18 +66,21 @@ def _raise_if_frontends(response: Response) -> None:
     if response.status == 503 and "has no worker to serve" in text:
         message = "the model's queue is full, it has no worker, or the request's sequence is closed; try again later"
         raise Refusal(503, message, UNAVAILABLE, text)
+    if response.status == 404 and (kind := _NOT_FOUND.search(response.body)):
+        raise Refusal(404, text, kind[1].decode(), text)
     if text == "Worker died.":
         message = "the model's worker died, or ran past its responseTimeout; TorchServe starts another"
         raise worker_died(message, response.status)
 
 
-class _MarkedStream(Stream):
+class MarkedStream(Stream):
     """TorchServe sends a handler's result as one more chunk, so the envelope marks it, and puts its status in it."""
 
     def __init__(self, response: Response, chunks: Chunks, end_mark: bytes) -> None:
         super().__init__(response.status, response.headers)
         self._chunks = chunks
         self._end_mark = end_mark
+        self.on_close: Callable[[MarkedStream], None] | None = None
 
     async def read(self) -> bytes | None:
         chunk = await self._chunks.read()
@@ -87,3 +93,5 @@ class _MarkedStream(Stream):
 
     def close(self) -> None:
         self._chunks.close()
+        if self.on_close is not None:
+            self.on_close(self)
