@@ -42,7 +42,7 @@ async def announce(gateway: Gateway, engine: Engine) -> None:
     if loaded:
         with contextlib.suppress(Refusal):
             servable = catalogue.find(max(loaded, key=lambda one: bool(one.schema)).name)
-            say(suggestion(gateway.url, servable))
+            say(suggestion(gateway.url, servable, needs_key=gateway.inference.access.keys is not None))
 
 
 async def _report(engine: Engine, waiting: list[Servable]) -> None:
