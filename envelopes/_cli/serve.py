@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import click
+from click.core import ParameterSource
 
 from envelopes._cli.extras import require_extra
 from envelopes._cli.packing_options import FLAGS, packing_options
@@ -65,6 +66,8 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
 @click.option(
     "--host", default="127.0.0.1", metavar="ADDRESS", show_default=True, help="0.0.0.0 admits other machines."
 )
+@click.option("--management-port", type=_PORT, metavar="PORT", help="Open TorchServe's and Triton's management calls.")
+@click.option("--management-host", default="127.0.0.1", metavar="ADDRESS", show_default=True, help="That port's host.")
 @click.option("--max-bytes", callback=_read_size, metavar="SIZE", help="Largest request or reply.  [default: 256MiB]")
 @click.option(
     "--max-pending-bytes",
@@ -73,6 +76,7 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
     help="All bodies held at once.  [default: 4 of the largest]",
 )
 @click.option("--ts-config", type=_FILE, help="A config.properties with further settings for TorchServe.")
+@click.option("--drop-in", is_flag=True, help="Take --ts-config as torchserve --start would, addresses and all.")
 @click.option(
     "--attach",
     nargs=2,
@@ -98,6 +102,10 @@ def serve(model: str | None, **flags: Any) -> None:
     MODEL is an archive, or whatever `envelopes pack` takes, with that command's options.
     """
     packing = {name: flags.pop(name) for name in FLAGS}
+    source_of = click.get_current_context().get_parameter_source
+    flags["given"] = frozenset(name for name in flags if source_of(name) != ParameterSource.DEFAULT)
+    if flags["drop_in"] and (model or packing["handler"]):
+        raise click.ClickException("--drop-in serves the models that load_models names; leave MODEL out")
     if flags["grpc_port"] is None:
         flags["grpc_port"] = flags["http_port"] and (flags["http_port"] + 1) % 65536
     _check_platform()
@@ -108,7 +116,12 @@ def serve(model: str | None, **flags: Any) -> None:
 
 def _check(options: Options) -> None:
     model_store, attach = options.model_store, options.attach
-    if (model_store is None) == (attach is None):
+    if attach and (names := options.given & {"drop_in", "watch", "management_port", "management_key_file"}):
+        flag = "--" + min(names).replace("_", "-")
+        raise click.ClickException(f"{flag} cannot go with --attach, where that TorchServe manages its own models")
+    if "management_host" in options.given and options.management_port is None and not options.drop_in:
+        raise click.ClickException("--management-host goes with --management-port; give that too, or leave it out")
+    if (model_store is None) == (attach is None) and not options.drop_in:
         raise click.ClickException(
             "give either --model-store DIR, or --attach with a running TorchServe's addresses, or a MODEL"
         )

@@ -33,6 +33,7 @@ class Catalogue:
             self.set_default(successor)
         if rest := [one for one in self._models.pop(servable.name, []) if one is not servable]:
             self._models[servable.name] = rest
+        self._has_been_ready &= bool(self._models)
 
     def successor_of(self, servable: Servable) -> Servable | None:
         others = [one for one in self._models.get(servable.name, []) if one is not servable]
@@ -45,6 +46,7 @@ class Catalogue:
         self._models = {}
         for servable in servables:
             self.add(servable)
+        self._has_been_ready &= bool(self._models)
 
     def is_default(self, servable: Servable) -> bool:
         return self.lookup(servable.name) is servable

@@ -1,4 +1,4 @@
-"""The models that a server starts with: those of its store, or of a snapshot."""
+"""The models that a server starts with: those of its store, of a snapshot, or of `load_models`."""
 
 from __future__ import annotations
 
@@ -7,30 +7,74 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from envelopes._archive.reading import Archive, read_archive
+from envelopes._archive.reading import Archive
 from envelopes._archive.store import archives_in
-from envelopes._archive.unpacking import check_entries
 from envelopes._archive.versions import version_order
 from envelopes._core.errors import ConfigError, quote
+from envelopes._engines.console import say
 from envelopes._engines.errors import LaunchError
 from envelopes._engines.plan import ModelPlan, checked_settings, plan_for
+from envelopes._serve.management.store import checked_archive
 
 _SNAPSHOT_KEYS = ("defaultVersion", "marName", "minWorkers", "maxWorkers", "batchSize", "maxBatchDelay")
 
 
-def first_models(store: Path, properties: Mapping[str, str]) -> list[ModelPlan]:
+def first_models(store: Path, properties: Mapping[str, str], skips_broken: bool = False) -> list[ModelPlan]:
     """The first of each name is its default: the one that a snapshot names, else the highest."""
-    try:
-        files = archives_in(store)
-    except OSError as error:
-        raise LaunchError(f"cannot read the model store {store}: {error.strerror}") from None
+    files = _files_in(store)
     workflows = [path for path in files if path.suffix.lower() == ".war"]
     if properties.get("model_snapshot"):
-        ranked = _snapshot_models(store, properties)
+        models = _snapshot_models(store, properties)
     else:
-        ranked = [(False, plan_for(_archive(path), properties)) for path in files if path not in workflows]
-    ranked.sort(key=lambda entry: (entry[0], version_order(entry[1].version)), reverse=True)
-    plans = [*(plan for _, plan in ranked), *(plan_for(_archive(path), properties) for path in workflows)]
+        models = _highest_first(_plans([path for path in files if path not in workflows], properties, skips_broken))
+    return _without_twins([*models, *_plans(workflows, properties, skips_broken)])
+
+
+def listed_models(store: Path, properties: Mapping[str, str]) -> list[ModelPlan]:
+    """Those that `torchserve --start` loads: a snapshot's, else those of `load_models`, in its order."""
+    if properties.get("model_snapshot"):
+        return _without_twins(_snapshot_models(store, properties))
+    listed = properties.get("load_models", "")
+    if listed.lower() == "all":
+        files = [path for path in _files_in(store) if path.suffix.lower() != ".war"]
+        return _without_twins(_highest_first(_plans(files, properties, skips_broken=True)))
+    plans = []
+    for entry in filter(None, map(str.strip, listed.split(","))) if listed != "standalone" else ():
+        if "://" in entry:
+            raise LaunchError(f"load_models has a URL; download it into {store}, and give its file's name")
+        name, _, url = entry.rpartition("=")
+        # TorchServe looks for a file in the store, whatever folder is written before it.
+        paths = [path for path in (store / Path(url).name, Path(url), store / url) if url and path.exists()]
+        if not paths:
+            raise LaunchError(f"load_models names {quote(url)}, which is not in {store}; add it, or take it out")
+        plans.append(plan_for(_archive(paths[0]), properties, name))
+    return _without_twins(plans)
+
+
+def _files_in(store: Path) -> list[Path]:
+    try:
+        return archives_in(store)
+    except OSError as error:
+        raise LaunchError(f"cannot read the model store {store}: {error.strerror}") from None
+
+
+def _plans(paths: list[Path], properties: Mapping[str, str], skips_broken: bool) -> list[ModelPlan]:
+    archives = []
+    for path in paths:
+        try:
+            archives.append(_archive(path))
+        except LaunchError as error:
+            if not skips_broken:
+                raise
+            say(f"Not loaded: {error}")
+    return [plan_for(archive, properties) for archive in archives]
+
+
+def _highest_first(plans: list[ModelPlan]) -> list[ModelPlan]:
+    return sorted(plans, key=lambda plan: version_order(plan.version), reverse=True)
+
+
+def _without_twins(plans: list[ModelPlan]) -> list[ModelPlan]:
     for position, plan in enumerate(plans):
         for earlier in plans[:position]:
             if earlier.name == plan.name and (earlier.version == plan.version or plan.archive.is_workflow):
@@ -43,24 +87,24 @@ def first_models(store: Path, properties: Mapping[str, str]) -> list[ModelPlan]:
 
 def _archive(path: Path) -> Archive:
     try:
-        archive = read_archive(path)
-        check_entries(path)
+        return checked_archive(path)
     except ConfigError as error:
         raise LaunchError(f"{error}; pack it again, or take it out of the store") from None
-    return archive
 
 
-def _snapshot_models(store: Path, properties: Mapping[str, str]) -> list[tuple[bool, ModelPlan]]:
+def _snapshot_models(store: Path, properties: Mapping[str, str]) -> list[ModelPlan]:
     """A snapshot names the models and the defaults. The version that is served is the archive's own."""
     try:
         models = json.loads(properties["model_snapshot"])["models"]
         listed = [(name, dict(settings)) for name, versions in models.items() for settings in versions.values()]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise LaunchError(f"model_snapshot in TorchServe's configuration is damaged ({error!r}); mend it") from None
-    return [
+    ranked = [
         (str(given.get("defaultVersion")).lower() == "true", _snapshot_model(store, properties, name, given))
         for name, given in listed
     ]
+    ranked.sort(key=lambda entry: (entry[0], version_order(entry[1].version)), reverse=True)
+    return [plan for _, plan in ranked]
 
 
 def _snapshot_model(store: Path, properties: Mapping[str, str], name: str, given: Mapping[str, Any]) -> ModelPlan:

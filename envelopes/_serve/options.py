@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class Options(NamedTuple):
-    """There is either a `model_store`, or the two addresses to `attach` to."""
+    """There is either a `model_store`, or the two addresses to `attach` to. `drop_in` may find the store itself."""
 
     model_store: Path | None = None
     attach: tuple[str, str] | None = None
@@ -20,6 +20,9 @@ class Options(NamedTuple):
     host: str = "127.0.0.1"
     http_port: int = 8080
     grpc_port: int = 8081
+    management_host: str = "127.0.0.1"
+    management_port: int | None = None
+    drop_in: bool = False
     max_bytes: int | None = None
     max_pending_bytes: int | None = None
     api_key_file: Path | None = None
@@ -32,4 +35,5 @@ class Options(NamedTuple):
     shutdown_delay: float = 0
     verbose: bool = False
     watch: bool = False
+    given: frozenset[str] = frozenset()  # the names of those that the user set
     model: PackedModel | None = None  # what the store holds, if the user named a model in its place

@@ -17,16 +17,19 @@ _POLL_SECONDS = 0.02
 _REMINDER_SECONDS = 10
 
 
-async def load_first_models(engine: Engine) -> None:
-    """Returns when each has loaded or failed. The engine goes on trying those that failed."""
+async def load_first_models(engine: Engine, can_be_mended: bool) -> None:
+    """Returns when each has loaded or failed. The engine goes on trying those that failed.
+
+    With none loaded the server ends, unless its models can be changed as it runs.
+    """
     first = [servable for servable in engine.catalogue.servables() if servable.plan]
     if first:
         say(f"Loading {_titles(first)}")
     for servable in first:
-        if servable.is_switched_off:
+        if servable.is_switched_off and not can_be_mended:
             servable.report_failed_load("Its settings give it no worker; raise its minWorkers.")
     await asyncio.gather(engine.start(), _report(engine, first))
-    if first and all(servable.load_error and not servable.has_loaded for servable in first):
+    if first and not can_be_mended and all(servable.load_error and not servable.has_loaded for servable in first):
         raise LaunchError("no model could be loaded; mend the error above, and start again")
 
 
@@ -53,7 +56,8 @@ async def _report(engine: Engine, waiting: list[Servable]) -> None:
         for servable in waiting:
             if servable.has_loaded:
                 say(f"Loaded {servable.title} ({now - started:.1f} s)")
-        waiting = [one for one in waiting if one in listed and not (one.has_loaded or one.load_error)]
+        waiting = [one for one in waiting if one in listed and not one.is_switched_off]
+        waiting = [one for one in waiting if not (one.has_loaded or one.load_error)]
         if waiting and now - reminded >= _REMINDER_SECONDS:
             reminded = now
             say(f"Still loading {_titles(waiting)} ({now - started:.0f} s)")

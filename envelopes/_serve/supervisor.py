@@ -12,21 +12,22 @@ from typing import Any
 
 import uvloop
 
-from envelopes._archive.store import kserve_layout
 from envelopes._engines import console
 from envelopes._engines.console import say
 from envelopes._engines.engine import Engine
 from envelopes._engines.errors import LaunchError
-from envelopes._engines.plan import ModelPlan
 from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.gateway import Gateway
-from envelopes._serve.access import check_inference, inference_access
+from envelopes._serve.drop_in.answers import DropInPlane
 from envelopes._serve.engines import open_engine
-from envelopes._serve.first_models import first_models
+from envelopes._serve.management.manager import Manager
+from envelopes._serve.management.watcher import Watcher
 from envelopes._serve.observers import open_observers
 from envelopes._serve.options import Options
+from envelopes._serve.ports import give_routes, take_ports
+from envelopes._serve.preparation import Preparation, prepare
 from envelopes._serve.progress import announce, load_first_models
-from envelopes._serve.properties import read_properties, size_limit, with_defaults
+from envelopes._serve.properties import size_limit
 
 _DRAIN_SECONDS = 25  # within the 30 that Kubernetes gives a pod by default
 _LAST_ANSWERS_SECONDS = 3  # after the engine is lost, callers and probes get a 503 rather than a closed port
@@ -45,47 +46,44 @@ def serve(options: Options) -> None:
 
 async def _serve(options: Options) -> None:
     stop_signals = _catch_signals()
-    plans, properties = _models_and_properties(options)
-    max_bytes = size_limit(options.max_bytes, properties)
+    prepared = prepare(options)
+    options, drop_in = prepared.options, prepared.drop_in
+    max_bytes = size_limit(options.max_bytes, prepared.properties)
     max_pending_bytes = options.max_pending_bytes or _BODIES_HELD * max_bytes
     if max_pending_bytes < max_bytes:
         raise LaunchError(
             f"--max-pending-bytes must hold one body of {max_bytes:,} bytes; raise it, or lower --max-bytes"
         )
-    access = inference_access(options)
     async with contextlib.AsyncExitStack() as stack:
         observers = open_observers(stack, options)
         # The gateway comes first, so that TorchServe cannot pick one of its ports; and so it is closed last.
-        gateway = await stack.enter_async_context(
-            Gateway(options.host, options.http_port, options.grpc_port, max_bytes, access)
-        )
-        check_inference(gateway.inference)
-        engine = await open_engine(stack, options, plans, properties, max_bytes)
-        plane = DataPlane(engine, max_bytes, max_pending_bytes)
-        plane.observers += observers
+        gateway, management = await take_ports(stack, prepared, max_bytes)
+        engine = await open_engine(stack, prepared, max_bytes)
+        manager = None
+        if prepared.store is not None:
+            manager = Manager(engine, prepared.store, prepared.properties, prepared.fingerprints, options.watch)
+            stack.push_async_callback(manager.close)
+            if management is not None:
+                give_routes(management, manager, prepared)
+        limits = max_bytes, max_pending_bytes
+        plane = DropInPlane(engine, *limits, drop_in.is_plain) if drop_in else DataPlane(engine, *limits)
+        plane.observers = [*plane.observers, *observers]
         await gateway.start(plane)
-        if options.model_store and not plans:
+        if options.model_store and not (prepared.plans or drop_in):
             say("The store holds no archives (.mar), so the server will not be ready; make one with envelopes pack.")
-        await _first_of(_work(gateway, engine, options, properties), _outlive(engine), stop_signals.get())
+        await _first_of(_work(gateway, engine, manager, prepared), _outlive(engine), stop_signals.get())
         say("Stopping once the requests in flight are answered; a second Ctrl-C stops at once.")
         await _first_of(_wind_down(gateway, options.shutdown_delay), stop_signals.get())
 
 
-def _models_and_properties(options: Options) -> tuple[list[ModelPlan], dict[str, str]]:
-    if options.model_store is None:
-        return [], {}
-    store, kserve_config = kserve_layout(options.model_store)
-    properties = with_defaults(read_properties(kserve_config, options.ts_config))
-    if options.model:
-        properties = {**options.model.properties, **properties}
-    return first_models(store, properties), properties
-
-
-async def _work(gateway: Gateway, engine: Engine, options: Options, properties: dict[str, str]) -> None:
-    await load_first_models(engine)
+async def _work(gateway: Gateway, engine: Engine, manager: Manager | None, prepared: Preparation) -> None:
+    options = prepared.options
+    if manager and options.watch and not options.model:  # at once: a first model may be slow, or hang
+        manager.start_unawaited(Watcher(manager).run())
+    await load_first_models(engine, can_be_mended=options.watch or options.management_port is not None)
     await announce(gateway, engine)
     if options.watch and options.model:
-        await options.model.follow(engine, properties)
+        await options.model.follow(engine, prepared.properties)
     await asyncio.Future()  # only a failure ends this
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from http import HTTPStatus
 from typing import Any
 
 from envelopes._core.messages import Reply
-from envelopes._core.torchserve_errors import torchserve_error, torchserve_json
+from envelopes._core.torchserve_errors import torchserve_json
 from envelopes._engines.console import say
 from envelopes._engines.errors import UNAVAILABLE, Refusal
 from envelopes._engines.plan import ModelPlan
@@ -17,6 +16,7 @@ from envelopes._gateway.record import RequestRecord
 from envelopes._gateway.rest.routing import GET, POST, Route
 from envelopes._serve.management import registering
 from envelopes._serve.management.descriptions import customized_metadata, description, url_of
+from envelopes._serve.management.errors import not_allowed, not_found, torchserves_form
 from envelopes._serve.management.manager import Manager, until_loaded
 from envelopes._serve.management.parameters import Parameters, bad_request
 from envelopes._serve.management.store import Fingerprint
@@ -24,18 +24,6 @@ from envelopes._serve.management.store import Fingerprint
 _MODEL = "/models/(?P<name>[^/]+)(?:/(?P<version>[^/]+))?"
 _PAGE = 100
 _ACCEPTED = "Processing worker updates..."
-
-
-def torchserves_form(refusal: Refusal) -> Reply:
-    kind = refusal.kind or HTTPStatus(refusal.status).phrase
-    return torchserve_error(refusal.status, refusal.torchserve_message or str(refusal), kind)
-
-
-def not_found(name: str, version: str, has_other_versions: bool) -> Refusal:
-    if has_other_versions:
-        message = f"Model version: {version} does not exist for model: {name}"
-        return Refusal(404, message, "ModelVersionNotFoundException")
-    return Refusal(404, f"Model not found: {name}", "ModelNotFoundException")
 
 
 class ManagementApi:
@@ -55,8 +43,9 @@ class ManagementApi:
             (GET, _MODEL, self._describe),
             (("PUT",), _MODEL, self._scale),
             (("PUT",), "/models/(?P<name>[^/]+)/(?P<version>[^/]+)/set-default", self._set_default),
-            (POST, "/models", self._register if may_change_models else _not_allowed),
-            (("DELETE",), _MODEL, self._unregister if may_change_models else _not_allowed),
+            (POST, "/models", self._register if may_change_models else not_allowed),
+            (("DELETE",), _MODEL, self._unregister if may_change_models else not_allowed),
+            (("POST", "PUT", "DELETE", "PATCH", "OPTIONS"), f"/models|{_MODEL}", not_allowed),
         ]
         return [Route(verbs, pattern, endpoint, error_form=torchserves_form) for verbs, pattern, endpoint in table]
 
@@ -190,10 +179,6 @@ class ManagementApi:
     def _description(self, servable: Servable) -> dict[str, Any]:
         depth = self._manager.engine.queue_depth(servable)
         return description(servable, self._manager.store.folder, servable.name in self._first_names, depth)
-
-
-async def _not_allowed(plane: DataPlane, request: HttpRequest, record: RequestRecord, **path: str) -> Reply:
-    raise Refusal(405, "Requested method is not allowed, please refer to API document.", "MethodNotAllowedException")
 
 
 def _status(message: str, status: int = 200) -> Reply:

@@ -1,0 +1,1 @@
+"""`--drop-in`: takes a config.properties as `torchserve --start` would."""

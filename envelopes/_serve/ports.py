@@ -1,0 +1,62 @@
+"""The server's ports, and what each answers."""
+
+from __future__ import annotations
+
+import contextlib
+
+from envelopes._engines.console import say
+from envelopes._engines.plan import whole_property
+from envelopes._gateway.access.rules import Access
+from envelopes._gateway.gateway import Gateway
+from envelopes._gateway.listener import Listener
+from envelopes._gateway.rest import endpoints
+from envelopes._gateway.rest.routes import ROUTES
+from envelopes._serve.access import check_inference, check_management, inference_access, management_access
+from envelopes._serve.drop_in import answers
+from envelopes._serve.management.errors import NO_OTHER_ROUTE
+from envelopes._serve.management.manager import Manager
+from envelopes._serve.management.repository import RepositoryApi
+from envelopes._serve.management.torchserve_api import ManagementApi
+from envelopes._serve.preparation import Preparation
+
+# A client that loads a model goes on to ask the same address whether it is ready.
+_PROBES = (endpoints.live, endpoints.ready, endpoints.v2_ready, endpoints.v1_status)
+
+
+async def take_ports(
+    stack: contextlib.AsyncExitStack, prepared: Preparation, max_bytes: int
+) -> tuple[Gateway, Listener | None]:
+    """The gateway, and its management listener, which has no routes yet. Both are closed with `stack`."""
+    options, drop_in = prepared.options, prepared.drop_in
+    access = inference_access(options)
+    own = access._replace(tls=None) if drop_in and not drop_in.inference_uses_tls else access
+    grpc_host = drop_in.grpc_host if drop_in else ""
+    gateway = Gateway(options.host, options.http_port, options.grpc_port, max_bytes, own, grpc_host)
+    await stack.enter_async_context(gateway)
+    check_inference(gateway.inference)
+    if drop_in:
+        gateway.inference.routes = answers.inference_routes()
+    if drop_in and drop_in.metrics:
+        host, port, uses_tls = drop_in.metrics
+        own, key = Access(tls=access.tls if uses_tls else None), "metrics_address"
+        say(f"Metrics on {gateway.listen(host, port, answers.metrics_routes(), own, key, key).url}")
+    if options.management_port is None:
+        return gateway, None
+    own = management_access(options, access)
+    own = own._replace(tls=None) if drop_in and not drop_in.management_uses_tls else own
+    flags = ("management_address",) * 2 if drop_in else ("--management-host", "--management-port")
+    management = gateway.listen(options.management_host, options.management_port, (), own, *flags)
+    check_management(management, access)
+    say(f"Management on {management.url}")
+    return gateway, management
+
+
+def give_routes(management: Listener, manager: Manager, prepared: Preparation) -> None:
+    may_change_models = prepared.drop_in is None or prepared.drop_in.may_change_models
+    default_workers = whole_property(prepared.own_properties, "default_workers_per_model") or 0
+    management.routes = [
+        *ManagementApi(manager, default_workers).routes(may_change_models),
+        *RepositoryApi(manager).routes(may_change_models),
+        *(route for route in ROUTES if route.endpoint in _PROBES),
+        NO_OTHER_ROUTE,
+    ]
