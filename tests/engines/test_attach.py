@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import requests
 from support.gateway import gateway
-from support.rig import HANDLERS, SCRIPTS, archive, free_ports, java_environment, stop, wait_for
+from support.rig import HANDLERS, SCRIPTS, archive, free_ports, java_environment, stop, torchserve, wait_for
+from support.rollouts import pack, said, saying, traffic
 
 pytestmark = pytest.mark.server
 
@@ -126,3 +127,29 @@ def test_it_follows_models_renews_tokens_and_ends_with_torchserve(guarded):
         stop(guarded.process)
         assert requests.post(f"{running.url}/invocations", b"hi", timeout=30).status_code == 503
         assert running.process.wait(60) == 1
+
+
+def test_a_rollout_a_rollback_and_a_dead_model_behind_it(tmp_path):
+    store, broken = tmp_path / "store", tmp_path / "broken"
+    pack(store, saying("one"))
+    with torchserve({}, store=store, wait=["m"]) as server, gateway(None, "--attach", *server[:2]) as running:
+
+        def manage(method, path):
+            assert requests.request(method, server.management + path, timeout=120).ok
+
+        pack(server.log.parent / "store", saying("two"), "2.0", "m2.mar")
+        fragile = f"import os\nassert not os.path.exists({str(broken)!r})\n{saying('alive')}"
+        pack(server.log.parent / "store", fragile, file_name="f.mar", name="f", config={"maxRetryTimeoutInSec": 1})
+        broken.touch()
+        with traffic(running.url) as answers:
+            manage("POST", "/models?url=m2.mar&initial_workers=1")
+            manage("PUT", "/models/m/2.0/set-default")
+            wait_for(lambda: said(running.url) == "two m 2.0")
+            manage("PUT", "/models/m/1.0/set-default")
+            manage("DELETE", "/models/m/2.0")
+            assert said(running.url) == "one m 1.0"
+            manage("POST", "/models?url=f.mar&initial_workers=1&synchronous=false")
+            wait_for(lambda: "f 1.0 has had no worker" in running.output(), 120, running.output)
+        assert set(answers) == {"one m 1.0", "two m 2.0"}
+        broken.unlink()
+        wait_for(lambda: said(running.url, "f") == "alive f 1.0", 120, running.output)

@@ -1,0 +1,103 @@
+"""What a config.properties decides, and what is said about the rest, with no server."""
+
+from pathlib import Path
+
+import pytest
+from support.rollouts import pack, saying
+
+from envelopes._engines import console
+from envelopes._engines.errors import LaunchError
+from envelopes._serve.options import Options
+from envelopes._serve.preparation import prepare
+from envelopes._serve.unused_keys import warnings_about
+
+OPEN = "model_store=store\ndisable_token_authorization=true\n"
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("settings")
+    for version in ("1", "2"):
+        pack(home / "store", saying(version), version, f"{version}.mar")
+    return home
+
+
+@pytest.fixture
+def dropped_in(home, monkeypatch):
+    def prepared(text, **flags):
+        (home / "config.properties").write_text(text)
+        try:
+            return prepare(Options(drop_in=True, given=frozenset(flags), **flags))
+        finally:
+            console.flush()
+
+    monkeypatch.chdir(home)
+    return prepared
+
+
+def test_torchserves_own_defaults(dropped_in):
+    prepared = dropped_in(OPEN)
+    options, drop_in = prepared.options, prepared.drop_in
+    assert (options.http_port, options.management_port, drop_in.metrics.port, options.grpc_port) == (
+        8080,
+        8081,
+        8082,
+        7070,
+    )
+    assert (prepared.plans, drop_in.is_plain, drop_in.may_change_models) == ((), True, False)
+    assert (prepared.properties["decode_input_request"], prepared.properties["job_queue_size"]) == ("true", "100")
+
+
+@pytest.mark.parametrize(
+    ("listed", "loaded"),
+    [("all", ["m 2", "m 1"]), ("1.mar, 2.mar", ["m 1", "m 2"]), ("a=/x/2.mar", ["a 2"]), ("standalone", [])],
+)
+def test_load_models_gives_the_default_first(dropped_in, listed, loaded):
+    assert [f"{plan.name} {plan.version}" for plan in dropped_in(f"{OPEN}load_models={listed}").plans] == loaded
+
+
+def test_each_address_has_tls_or_not_and_grpc_stays_on_loopback(dropped_in):
+    prepared = dropped_in(f"{OPEN}inference_address=https://0.0.0.0\ncertificate_file=c.pem\nprivate_key_file=k.pem")
+    options, drop_in = prepared.options, prepared.drop_in
+    assert (options.http_port, options.tls_cert, drop_in.grpc_host) == (443, Path("c.pem"), "127.0.0.1")
+    assert (drop_in.inference_uses_tls, drop_in.management_uses_tls, drop_in.metrics.uses_tls) == (True, False, False)
+
+
+def test_a_flag_beats_the_file_and_the_key_is_named(dropped_in, capfd):
+    assert dropped_in(f"{OPEN}grpc_inference_port=1", grpc_port=2).options.grpc_port == 2
+    assert "no effect here: grpc_inference_port." in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("model_store=store", "--api-key-file and --management-key-file"),
+        (OPEN + "keystore=keystore.p12", "keystore.p12.*--tls-cert"),
+        (OPEN + "management_address=https://127.0.0.1:8444", "certificate_file"),
+        (OPEN + "inference_address=unix:/run/ts.sock", "inference_address must be"),
+        (OPEN + "management_address=http://127.0.0.1:8080", "a port each"),
+        (OPEN + "load_models=3.mar", "3.mar"),
+        (OPEN + "load_models=http://127.0.0.1/m.mar", "has a URL"),
+        ("disable_token_authorization=true", "model_store"),
+    ],
+)
+def test_what_it_refuses_to_start_on(dropped_in, text, words):
+    with pytest.raises(LaunchError, match=words):
+        dropped_in(text)
+
+
+@pytest.mark.parametrize(("is_native", "named"), [(True, ", vmargs."), (False, ".")])
+def test_a_key_is_honoured_or_named(is_native, named):
+    own = {"vmargs": "-Xmx1g", "job_queue_size": "5", "job_que_size": "5", "load_models": "all"}
+    own["models"] = '{"m": {"1.0": {"batchSize": 2, "batchsize": 2}}}'
+    (warning,) = warnings_about(own, Options(), is_native)
+    assert warning.endswith(f"no effect here: batchsize (in models), job_que_size, load_models{named}")
+
+
+def test_tls_and_tokens_get_warnings_of_their_own():
+    own = {"inference_address": "https://127.0.0.1:8443", "keystore_pass": "secret", "token_expiration_min": "5"}
+    tls, tokens = warnings_about(own, Options(), True)
+    assert ("keystore_pass" in tls, "--tls-cert" in tls, "secret" in tls) == (True, True, False)
+    assert ("token_expiration_min" in tokens, "--api-key-file" in tokens) == (True, True)
+    (plain,) = warnings_about(own, Options(tls_cert=Path("c"), api_key_file=Path("k")), True)
+    assert all(key in plain for key in own)
