@@ -12,6 +12,7 @@ from itertools import islice
 from typing import TextIO
 
 from envelopes._codecs.csv_cells import is_boolean, is_integer, is_missing, is_number, is_text
+from envelopes._codecs.csv_header import column_positions, could_be_data, find_header, folded_name, is_padded_title
 from envelopes._codecs.csv_rows import Layout, Row, read_rows
 from envelopes._core.datatypes import FLOATS
 from envelopes._core.errors import RequestError, quote
@@ -25,10 +26,6 @@ _CELLS_SEARCHED = 16
 _DECIMAL_COMMA = re.compile(r"[^,]*\d,\d[^,]*")
 # Numbers split at the wrong separator, or with decimal commas, are not text.
 _SIGN_OF_TEXT = re.compile(r"(?<!\d)e|[^\d\s.;|+e-]", re.IGNORECASE)
-
-
-class UnknownColumn(RequestError):
-    """The header names a column that the model does not take."""
 
 
 class _Start:
@@ -81,22 +78,26 @@ def table_layout(file: TextIO, specs: Sequence[TensorSpec], max_cells: int) -> t
     """Also gives the position of each of `specs`, as the header has it; None if there is no header."""
     names, datatypes = [spec.name for spec in specs], [spec.datatype for spec in specs]
     start = _Start(file, max_cells)
-    found = _find_header(start.by_separator, names, datatypes)
+    found = find_header(start.by_separator, names, datatypes)
     if found is None:
         separator = _fitting_separator(start.by_separator, datatypes)
         if datatypes != ["BYTES"]:
             _refuse_pandas_labels(start.by_separator[separator])
         return _for_datatypes(Layout(separator, start.rows_above, len(names), names, len(names) > 1), datatypes), None
     separator, header = found
-    positions = _positions(header, names)
+    positions = column_positions(header, names)
     layout = Layout(separator, header.number, max(positions) + 1, names, _is_padded(start, separator, header))
     return _for_datatypes(layout, datatypes), positions
 
 
-def starts_with_name(file: TextIO, name: str) -> bool:
-    """Whether the first of several rows is a header with this name."""
-    cuts = _Start(file, None, clips_lines=True).by_separator.values()
-    return any(len(rows) > 1 and _folded(name) in map(_folded, rows[0].cells) for rows in cuts)
+def starts_with_name(file: TextIO, spec: TensorSpec) -> bool:
+    """Whether a header names this lone input. Beside other words, the name may just be part of a first text."""
+    cuts = _Start(file, None, clips_lines=True).by_separator
+    firsts = {one: {*map(folded_name, rows[0].cells)} - {""} for one, rows in cuts.items() if len(rows) > 1}
+    return any(
+        folded_name(spec.name) in cells and (len(cells) == 1 or separator == "," or spec.datatype != "BYTES")
+        for separator, cells in firsts.items()
+    )
 
 
 def header_names(file: TextIO) -> list[str]:
@@ -106,7 +107,7 @@ def header_names(file: TextIO) -> list[str]:
     headers = []
     for rows in filter(None, cuts):
         width = len(rows[-1].cells)
-        full = [row for row in rows if len(row.cells) == width and not _is_padded_title(row, rows)]
+        full = [row for row in rows if len(row.cells) == width and not is_padded_title(row, rows)]
         if full:
             headers.append(((width > 1, len(full), width), full[0]))
     cells = max(headers, key=lambda one: one[0])[1].cells if headers else []
@@ -124,14 +125,12 @@ def _clipped(line: str) -> str:
     return line if len(line) == len(start) else start + '"' * (start.count('"') % 2)
 
 
-def _folded(name: str) -> str:
-    return name.strip().casefold()
-
-
 def _share_of_values(row: Row) -> float:
     """How much of a row of several cells is numbers, booleans or missing; 0 unless that is most of it."""
     cells = row.cells[:_CELLS_SEARCHED]
-    values = len(cells) - sum(map(is_text, cells))
+    words = [cell for cell in cells if cell.strip() and not is_boolean(cell)]
+    # NA is a missing number only beside a number.
+    values = len(cells) - (sum(map(is_text, words)) if any(map(is_number, words)) else len(words))
     return values / len(cells) if 2 * values > len(cells) > 1 else 0
 
 
@@ -173,7 +172,7 @@ def _fitting_separator(cuts: dict[str, list[Row]], datatypes: Sequence[str]) -> 
     `Ada;1,5`, so they give way to another separator that fits, or that leaves such a number in an even table.
     """
     fitting = [one for one, rows in cuts.items() if rows and len(rows[0].cells) == len(datatypes)]
-    typed = [one for one in fitting if all(_could_be_data(row, datatypes) for row in cuts[one])]
+    typed = [one for one in fitting if all(could_be_data(row, datatypes) for row in cuts[one])]
     if len(datatypes) == 1 or not typed:
         return (fitting or [*cuts])[0]
     rivals = [one for one, rows in cuts.items() if one in typed or _has_decimal_commas(rows)]
@@ -190,41 +189,6 @@ def _has_decimal_commas(rows: list[Row]) -> bool:
     return is_even and any(_DECIMAL_COMMA.fullmatch(cell[:_CHARACTERS_SEARCHED]) for row in rows for cell in row.cells)
 
 
-def _find_header(cuts: dict[str, list[Row]], names: list[str], datatypes: Sequence[str]) -> tuple[str, Row] | None:
-    """The separator, and the row that names the columns. Only a title may stand above that row."""
-    wanted = set(map(_folded, names))
-    incomplete = None
-    for separator, rows in cuts.items():
-        data_above = None
-        for row in rows:
-            filled = [cell.strip() for cell in row.cells if cell.strip()]
-            # Columns may be named by numbers, as pandas names them by default.
-            is_data = all(map(is_number, filled)) and (data_above or filled != names)
-            named = 0 if is_data else len(wanted.intersection(map(_folded, filled)))
-            if named == len(wanted) and not data_above:
-                return separator, row
-            if named == len(wanted) and data_above and not incomplete:
-                raise RequestError(
-                    f"row {row.number} looks like the header, but row {data_above.number} above it could be data; "
-                    "start with the header"
-                )
-            if not data_above and (2 * named > len(wanted) or (named and not any(map(is_number, filled)))):
-                incomplete = incomplete or (separator, row)
-            data_above = data_above or (row if _could_be_data(row, datatypes) else None)
-    return incomplete
-
-
-def _could_be_data(row: Row, datatypes: Sequence[str]) -> bool:
-    fits = all(kind == "BYTES" or not is_text(cell) for kind, cell in zip(datatypes, row.cells))
-    return len(row.cells) >= len(datatypes) and fits and not _is_padded_title(row)
-
-
-def _is_padded_title(row: Row, rows: Sequence[Row] = ()) -> bool:
-    """A spreadsheet fills a title's row with empty cells. If all of `rows` are so, they merely end in a separator."""
-    is_padded = len(row.cells) > 1 and not any(row.cells[1:]) and not is_number(row.cells[0])
-    return is_padded and (not rows or any(any(one.cells[1:]) for one in rows))
-
-
 def _is_padded(start: _Start, separator: str, header: Row) -> bool:
     """Whether the file is typed as `a, b`. If not, a space at the start of a text is part of it."""
     rows = [row for row in start.rows(Layout(separator, is_padded=False)) if row.number >= header.number]
@@ -233,22 +197,3 @@ def _is_padded(start: _Start, separator: str, header: Row) -> bool:
         for row in rows
         for cell in row.cells[1:]
     )
-
-
-def _positions(header: Row, names: list[str]) -> list[int]:
-    cells = [cell.strip() for cell in header.cells]
-    folded = list(map(_folded, cells))
-    positions = []
-    for name in names:
-        among, key = (cells, name) if name in cells else (folded, _folded(name))
-        if among.count(key) != 1:
-            problem = "repeats" if key in among else "lacks"
-            raise RequestError(
-                f"the header in row {header.number} {problem} column {quote(name)}; the columns are {quote(names)}"
-            )
-        positions.append(among.index(key))
-    # A column with no name is pandas' index, or what a trailing separator leaves.
-    for position in sorted(set(range(len(cells))).difference(positions)):
-        if cells[position]:
-            raise UnknownColumn(f"column {quote(cells[position])} is unknown; the columns are {quote(names)}")
-    return positions

@@ -61,7 +61,7 @@ def read_parts(file: TextIO, takes: Signature, limits: Settings, keep: Sequence[
         raise RequestError(f"the model expects {takes}, which CSV cannot hold")
     max_cells = max(limits.max_rows, _CELLS_ALLOWED_IN_ANY_ROW)
     is_one_column = [spec.shape for spec in takes.specs] == [(-1,)]
-    if takes.has_columns or (is_one_column and (keep or starts_with_name(file, takes.specs[0].name))):
+    if takes.has_columns or (is_one_column and (keep or starts_with_name(file, takes.specs[0]))):
         return _table_parts(file, takes.specs, keep, max_cells)
     name = lone_input_name(takes)
     if keep:

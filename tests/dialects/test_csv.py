@@ -145,6 +145,8 @@ def columns_of(**sample):
         (columns_of(id=1, x=1.0), "9007199254740993,\n1,0.5", {"id": [2**53 + 1, 1], "x": [None, 0.5]}),
         (columns_of(name="", price=1.0), "sep=,\nAda;1,5", {"name": ["Ada;1"], "price": [5]}),
         (columns_of(country="", price=1.0), "NA,NA", {"country": ["NA"], "price": [None]}),
+        (taking("BYTES", -1), "x; y\nz", ["x; y", "z"]),
+        (MATRIX, "NA;Bo;", [["NA;Bo;"]]),
         (taking("FP32", -1), "x\n1\n2", [1, 2]),
         (taking("BYTES", -1, 2), "a;b\nc;d", [["a", "b"], ["c", "d"]]),
     ],

@@ -14,7 +14,7 @@ from envelopes._client.input_files import is_media, narrowed
 from envelopes._client.saving.kept import WrittenCell
 from envelopes._client.scoring.records import json_lines_blocks, parquet_blocks, parquet_file
 from envelopes._client.scoring.rows import Rows, of_one_form
-from envelopes._codecs.csv_layout import UnknownColumn
+from envelopes._codecs.csv_header import UnknownColumn
 from envelopes._codecs.csv_reader import read_parts
 from envelopes._codecs.json_tensors import lone_input_name
 from envelopes._codecs.v2_tensors import UNLIMITED
