@@ -30,7 +30,7 @@ from benchmarks.workloads import WORKLOADS
 WORKLOAD = WORKLOADS["small-json"]
 ORIGIN = "https://app.example.com"
 HEADERS = {"Authorization": "Bearer key", "Origin": ORIGIN}  # sent to all, so that each parses the same bytes
-_SECONDS = 1
+_SECONDS = 3  # so that the handshakes with which wrk begins count for little
 _SETTLE_SECONDS = 0.3  # for the last lines and spans, which count too
 
 
@@ -89,7 +89,7 @@ def _microseconds_a_request(server: Gateway, folder: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--against", type=Path, help="another checkout, to be run with everything off")
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
