@@ -6,14 +6,17 @@ import contextlib
 import csv
 import shlex
 import subprocess
+import sys
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import click
+from support.rig import free_ports
 
 from benchmarks.load import Measurement, in_turns
-from benchmarks.servers import started
+from benchmarks.servers import MODELS, started
 from benchmarks.tables import LATENCY_CORNER, print_heading, print_row
 
 _CONNECTIONS = 32
@@ -28,6 +31,7 @@ def main(peers: tuple[str, ...], perf_analyzer: str) -> None:
         addresses = {
             name: stack.enter_context(started(name, declares_schema=True)) for name in ("native-grpc", "java-grpc")
         }
+        addresses["grpcio alone"] = stack.enter_context(_bare_server())
         addresses.update(peer.partition("=")[::2] for peer in peers)
         loads = {name: partial(_load, shlex.split(perf_analyzer), address) for name, address in addresses.items()}
         measured = in_turns(loads, _CONNECTIONS, _SECONDS)
@@ -35,6 +39,17 @@ def main(peers: tuple[str, ...], perf_analyzer: str) -> None:
     for name, measurement in measured.items():
         print_row(name, [measurement])
     print(f"\nnative / java: {measured['native-grpc'].per_second / measured['java-grpc'].per_second:.2f}")
+
+
+@contextlib.contextmanager
+def _bare_server() -> Iterator[str]:
+    (port,) = free_ports(1)
+    with subprocess.Popen([sys.executable, MODELS / "bare_grpc.py", str(port)], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout and process.stdout.readline()
+            yield f"127.0.0.1:{port}"
+        finally:
+            process.kill()
 
 
 def _load(command: list[str], address: str, connections: int, seconds: int) -> Measurement:
