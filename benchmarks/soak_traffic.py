@@ -80,7 +80,7 @@ class Caller:
         response = self._session.post(self._url + path, body, headers={**headers, "tracestate": tag}, timeout=_TIMEOUT)
         assert response.headers["tracestate"] == response.headers.get("x-served", tag) == tag
         if not response.ok:
-            return response.status_code, response.json()["error"]
+            return response.status_code, response.json()
         if form == "npy":
             return 200, np.load(io.BytesIO(response.content))
         if form == "csv":
