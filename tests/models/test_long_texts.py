@@ -30,7 +30,7 @@ def test_the_tokens_are_those_of_the_whole_text(tokenizer, runs):
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
-@pytest.mark.parametrize("part", ["a fine film. ", " ", "x", "漢", "\n"])
+@pytest.mark.parametrize("part", ["a fine film. ", " ", "x", "漢", "\n", "é", "🙂🙃", "\u200b"])
 def test_little_of_ten_megabytes_is_tokenized(tokenizer, part):
     shortened = Shortener(meter := Metered(tokenizer), 32)
     assert len(shortened(part * (10_000_000 // len(part)) + " dull")) + meter.characters < 10_000
@@ -38,4 +38,4 @@ def test_little_of_ten_megabytes_is_tokenized(tokenizer, part):
 
 def test_a_text_that_would_have_to_be_read_whole_is_refused():
     with pytest.raises(RequestError, match="hardly any words"):
-        Shortener(word_tokenizer(), 32)("é" * 1_000_000)
+        Shortener(word_tokenizer(), 32)(("é" * 500 + " ") * 2000)

@@ -59,6 +59,14 @@ def test_a_reranker_scores_pairs_or_one_query_with_many_documents(tmp_path):
         handler.infer({"text": TEXTS[:2], "text_pair": TEXTS[:3]})
 
 
+def test_a_reranker_whose_prompt_would_be_left_out_is_refused(tmp_path):
+    saved(tmp_path / "bare", "BertForSequenceClassification", transformers.BertConfig(**BERT, num_labels=1))
+    library = CrossEncoder(str(tmp_path / "bare"), prompts={"web": "this is"}, default_prompt_name="web")
+    library.save(str(tmp_path), create_model_card=False)
+    with pytest.raises(ValueError, match="setting default_prompt_name"):
+        served(tmp_path, "reranking")
+
+
 @pytest.mark.parametrize(("name", "kind"), [("my-reranker", "reranking"), ("toxicity", "text-classification")])
 def test_one_label_alone_does_not_make_a_reranker(tmp_path, name, kind):
     saved(tmp_path / name, "BertForSequenceClassification", transformers.BertConfig(**BERT, num_labels=1))
@@ -82,6 +90,8 @@ def test_zero_shot_scores_are_the_pipelines(tmp_path, classes):
         np.testing.assert_allclose(found["scores"], [one["scores"] for one in expected], atol=1e-5)
     body = {"instances": [{"text": "a film"}], "parameters": {"candidate_labels": ["fine, dull", "is"]}}
     assert sorted(handler.send(body).json()["predictions"][0]["labels"]) == ["fine, dull", "is"]
+    found = handler.infer({"text": ["a film"]}, {"candidate_labels": '["fine, dull", "is"]'})
+    assert sorted(texts_of(found["labels"][0])) == ["fine, dull", "is"]
     for parameters, cause in [
         ({"candidate_labels": " "}, "at least one label"),
         ({"candidate_labels": 1}, "must be a text or a list"),

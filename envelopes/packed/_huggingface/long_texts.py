@@ -27,7 +27,7 @@ class Shortener:
         self._idle_runs = [
             re.compile(f"(?<!{kind})({kind}{{{_RUN_LENGTH}}}){kind}+")
             for kind, sample in _RUNS.items()
-            if self._ids(f"a {sample * (_RUN_LENGTH // len(sample))} a") == self._ids(f"a {sample * _RUN_LENGTH} a")
+            if self._is_idle(sample * (_RUN_LENGTH // len(sample)))
         ]
 
     def __call__(self, text: str) -> str:
@@ -47,8 +47,21 @@ class Shortener:
                 for run in self._idle_runs:
                     text = run.sub(r"\1", text)
                 has_runs = False
+            else:
+                text = self._without_idle_rest(text, length)
             length = min(length * 3, most)
         return text
+
+    def _without_idle_rest(self, text: str, length: int) -> str:
+        """If the cut at `length` falls within a run of any other characters, such as emoji, drops the rest of it."""
+        way = -1 if self._tokenizer.truncation_side == "left" else 1
+        ahead = text[::way]
+        edge = ahead[length - _RUN_LENGTH : length]
+        run = re.compile(f"[{re.escape(''.join(set(edge)))}]+").match(ahead, length)
+        return (ahead[:length] + ahead[run.end() :])[::way] if run and self._is_idle(edge[::way]) else text
+
+    def _is_idle(self, run: str) -> bool:
+        return self._ids(f"a {run} a") == self._ids(f"a {run * 4} a")
 
     def _ids(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

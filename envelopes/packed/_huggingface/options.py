@@ -8,7 +8,9 @@ an option of transformers, sentence-transformers or a text protocol, or looks li
 from __future__ import annotations
 
 import difflib
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from envelopes._core.errors import RequestError, quote
@@ -80,8 +82,15 @@ class Options:
         raise self._misfit(name, f"a text of at most {longest:,} characters")
 
     def texts(self, name: str, most: int, longest: int, separator: str | None = None) -> list[str]:
-        """A list of texts. v2 over gRPC has no lists, so one text will do too, which `separator` may divide."""
+        """A list of texts. v2's parameters have no lists, so text will do too.
+
+        That is a JSON list, as Triton's clients send one, or else one text, which `separator` may divide.
+        """
         value = self._values.get(name, [])
+        if isinstance(value, str) and value.startswith("[") and len(value) <= most * longest:
+            with suppress(ValueError, RecursionError):
+                listed = json.loads(value)
+                value = listed if all(map(is_text, listed)) and listed else value
         if isinstance(value, str):
             value = [part.strip() for part in value.split(separator) if part.strip()] if separator else [value]
         if (

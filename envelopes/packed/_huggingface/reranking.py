@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from envelopes._core.datatypes import Array
 from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.sentence_files import check_cross_encoder
 from envelopes.packed._huggingface.text_classification import TextClassifier
 
 
@@ -13,6 +15,10 @@ class Reranker(TextClassifier):
     """A cross-encoder is a classifier of pairs with one label."""
 
     input_names = ("text", "text_pair")
+
+    def prepare(self, folder: Path) -> None:
+        check_cross_encoder(folder)
+        super().prepare(folder)
 
     def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
         """Training marks many of them as regressions, but a relevance is from 0 to 1 whatever the loss was."""

@@ -76,6 +76,15 @@ def read_embedding(folder: Path) -> Embedding:
     )
 
 
+def check_cross_encoder(folder: Path) -> None:
+    """A reranker is served as its transformer alone, on the texts as they come."""
+    kinds = [_step(folder, module).kind for module in read_settings(folder / "modules.json", list)]
+    if kinds[1:]:
+        raise _unsupported(f"steps {', '.join(kinds)}")
+    _check_defaults(read_settings(folder / "config_sentence_transformers.json"), {"default_prompt_name": None})
+    _check_defaults(read_settings(folder / "sentence_bert_config.json"), {"processing_kwargs": None})
+
+
 def read_prompts(folder: Path) -> dict[str, str]:
     """The library gives every model the names query and document, with no text unless the model has one."""
     saved = read_settings(folder / "config_sentence_transformers.json").get("prompts") or {}

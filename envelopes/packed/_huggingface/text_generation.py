@@ -107,6 +107,7 @@ class TextGenerator(TextTask):
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=prompt.most_new_tokens,
+                max_length=None,  # or a model that has one logs a warning for each request
                 logits_processor=transformers.LogitsProcessorList([choose]),
                 stopping_criteria=transformers.StoppingCriteriaList([ends]),
                 **_ONE_TOKEN_AT_A_TIME,
