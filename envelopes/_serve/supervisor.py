@@ -16,6 +16,7 @@ from envelopes._engines import console
 from envelopes._engines.console import say
 from envelopes._engines.engine import Engine
 from envelopes._engines.errors import LaunchError
+from envelopes._gateway.allocator import keep_freed_memory
 from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.gateway import Gateway
 from envelopes._serve.drop_in.answers import DropInPlane
@@ -38,6 +39,7 @@ _ENOUGH_FILES = 1 << 16
 def serve(options: Options) -> None:
     logging.getLogger().addHandler(_ToConsole())
     _allow_more_connections()
+    keep_freed_memory()
     try:
         uvloop.run(_serve(options))
     finally:
