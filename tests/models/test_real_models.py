@@ -199,6 +199,7 @@ def test_whisper(pack):
     assert transcribed(start, language="German") == directly(start, language="de") != directly(start)
     prompt_ids = processor.get_prompt_ids("THE FERRY", return_tensors="pt")
     assert transcribed(start, prompt="THE FERRY") == directly(start, prompt_ids=prompt_ids) != directly(start)
+    assert transcribed(STORY, prompt="THE FERRY") == directly(STORY, prompt_ids=prompt_ids, return_timestamps=True)
     for name, value in [("language", "Klingon"), ("task", "sing"), ("prompt", "a " * 300), ("temperature", 0.5)]:
         with pytest.raises(AssertionError, match=f"400.*parameter '?{name}"):
             transcribed(start, **{name: value})

@@ -13,7 +13,6 @@ from envelopes.packed._huggingface.task import OFFLINE, Task
 
 _WINDOW_SECONDS = 30
 _MAX_PROMPT_CHARACTERS = 10_000
-_WHISPER_PREAMBLE = 4  # the tokens that say: start, this language, this task, no timestamps
 
 
 class _Transcriber(Task):
@@ -62,16 +61,10 @@ class WhisperTranscriber(_Transcriber):
 
     def pipeline_arguments(self, options: Options, is_long: bool) -> dict[str, Any]:
         # The pipeline's own defaults are five beams, and fewer tokens than 30 seconds of some languages take.
-        room = self.model.config.max_target_positions - _WHISPER_PREAMBLE
-        generation: dict[str, Any] = {
-            "num_beams": 1,
-            "do_sample": False,
-            "max_new_tokens": room,
-            **self._language_and_task(options),
-        }
+        length = {"max_new_tokens": None, "max_length": self.model.config.max_target_positions}
+        generation: dict[str, Any] = {"num_beams": 1, "do_sample": False, **length, **self._language_and_task(options)}
         if prompt := (options.text("prompt", _MAX_PROMPT_CHARACTERS) or "").strip():
             generation["prompt_ids"] = self._prompt_ids(prompt)
-            generation["max_new_tokens"] = room - len(generation["prompt_ids"])
         return {"return_timestamps": is_long, "generate_kwargs": generation}
 
     def _prompt_ids(self, prompt: str) -> Any:
