@@ -33,8 +33,8 @@ class Guard:
         if handler is None:
             return None
 
-        async def unary(request: bytes, context: Any) -> Any:
-            return await handler.unary_unary(request, _KeylessContext(context))
+        async def unary(requests: AsyncIterator[bytes], context: Any) -> Any:
+            return await handler.stream_unary(requests, _KeylessContext(context))
 
         async def while_admitted(requests: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
             async for request in requests:
@@ -45,9 +45,9 @@ class Guard:
         async def stream(requests: AsyncIterator[bytes], context: Any) -> None:
             await handler.stream_stream(while_admitted(requests, context), _KeylessContext(context))
 
-        if handler.request_streaming:
+        if handler.response_streaming:
             return grpc.stream_stream_rpc_method_handler(stream)
-        return grpc.unary_unary_rpc_method_handler(unary)
+        return grpc.stream_unary_rpc_method_handler(unary)
 
     async def _refuse(self, method: str, is_known: bool, authorization: str, requests: Any, context: Any) -> None:
         refusal = unauthorized(authorization)

@@ -12,8 +12,10 @@ from google.protobuf.message import DecodeError
 
 from envelopes._core.errors import EnvelopeError, RequestError
 from envelopes._core.messages import JSON_HEADERS, TRACE_HEADERS
+from envelopes._engines.errors import Refusal
 from envelopes._gateway.data_plane import NOT_FOR_HANDLERS, DataPlane
 from envelopes._gateway.record import GrpcCall, RequestRecord
+from envelopes._gateway.rpc.intake import Intake
 
 Method = Callable[[DataPlane, Any, Any, RequestRecord], Awaitable[Any]]
 
@@ -39,17 +41,28 @@ _METADATA_KEY = re.compile(r"[a-z0-9_.-]+")
 
 def unary(plane: DataPlane, method: Method, request_type: Any, metric: str = "") -> Any:
     name = request_type.DESCRIPTOR.name.removesuffix("Request")
+    intake = Intake(plane.budget) if metric else None  # a probe must not wait behind uploads
 
-    async def handle(data: bytes, context: Any) -> bytes:
+    async def answer(context: Any) -> bytes:
+        with recorded(plane, context, metric, 0, name) as record:
+            data = await (intake.read(context) if intake else context.read()) or b""
+            size = len(data) if intake else 0
+            try:
+                request, data = parsed(request_type, data), b""
+                return bytes((await method(plane, request, context, record)).SerializeToString())
+            finally:
+                plane.budget.give_back(size)
+
+    async def handle(requests: Any, context: Any) -> bytes:
         try:
-            with recorded(plane, context, metric, len(data), name) as record:
-                answer: bytes = (await method(plane, parsed(request_type, data), context, record)).SerializeToString()
-                return answer
+            return await answer(context)
         except EnvelopeError as error:
-            await abort(context, error)
-            raise
+            refusal = Refusal(error.status, str(error))  # with no traceback, which would keep the request
+        await abort(context, refusal)
+        raise refusal
 
-    return grpc.unary_unary_rpc_method_handler(handle)
+    # On the wire this is a unary method. As a stream, its message is read only when we ask.
+    return grpc.stream_unary_rpc_method_handler(handle)
 
 
 async def abort(context: Any, error: EnvelopeError) -> None:
@@ -66,7 +79,7 @@ def new_record(name: str, context: Any) -> RequestRecord:
 def recorded(plane: DataPlane, context: Any, metric: str, size: int, name: str = "") -> Iterator[RequestRecord]:
     """Lets no error out but an `EnvelopeError`: gRPC would send any other's text to the caller.
 
-    gRPC has read a message before we hear of it, so one that the budget has no room for is refused at once.
+    `size` is that of a stream's message. It has been read already, so it is refused at once if there is no room.
     """
     record, taken = new_record(name or metric, context), 0
     record.method = metric

@@ -13,6 +13,9 @@ from envelopes._gateway.rpc.guard import Guard
 _UNTIL_CLOSED_SECONDS = 86_400
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would silently share the port
+    # Until a message is asked for, its caller may send only this much of it.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 1 << 20,
     # A caller that has vanished, or never speaks, is found out and dropped.
     "grpc.server_handshake_timeout_ms": 10_000,
     "grpc.keepalive_time_ms": 30_000,
