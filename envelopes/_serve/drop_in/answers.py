@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Awaitable
+from typing import Callable
 
 from envelopes._core.messages import Reply
 from envelopes._core.torchserve_errors import torchserve_json
@@ -14,8 +16,9 @@ from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.http.request import HttpRequest
 from envelopes._gateway.record import RequestRecord
 from envelopes._gateway.rest import endpoints
+from envelopes._gateway.rest.inferring import read_inference
 from envelopes._gateway.rest.routes import ROUTES
-from envelopes._gateway.rest.routing import GET, POST, Route, query_of
+from envelopes._gateway.rest.routing import GET, Route, query_of
 from envelopes._serve.management.errors import NO_OTHER_ROUTE, not_found, torchserves_form
 from envelopes._serve.management.manager import until_loaded
 
@@ -59,25 +62,38 @@ class DropInPlane(DataPlane):
 
 def inference_routes() -> list[Route]:
     """Metrics are not among them: TorchServe keeps those to a port of their own."""
-    in_torchserves_form = (endpoints.predictions, endpoints.invocations)
+    verbs, legacy = ("POST", "PUT", "GET"), "/(?P<name>[^/]+)/predict"
+    ours: dict[object, Callable[..., Awaitable[Outcome]]] = {
+        endpoints.ping: _ping,
+        endpoints.predictions: endpoints.predictions,
+        endpoints.invocations: _invocations,
+    }
     return [
-        Route((*GET, *POST), "/ping", _ping),
         *(
-            route._replace(error_form=torchserves_form, rewords_errors=False)
-            if route.endpoint in in_torchserves_form
+            route._replace(endpoint=ours[route.endpoint], error_form=torchserves_form, rewords_errors=False)
+            if route.endpoint in ours
             else route
             for route in ROUTES
-            if route.endpoint not in (endpoints.prometheus, endpoints.ping)
+            if route.endpoint is not endpoints.prometheus
         ),
-        Route(
-            ("POST", "PUT", "GET"), "/(?P<name>[^/]+)/predict", endpoints.invocations, "invocations", torchserves_form
-        ),
+        Route(verbs, legacy, _invocations, "invocations", torchserves_form),
         NO_OTHER_ROUTE,
     ]
 
 
 def metrics_routes() -> list[Route]:
     return [Route(GET, "/metrics", _metrics), NO_OTHER_ROUTE]
+
+
+async def _invocations(plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str = "") -> Outcome:
+    """TorchServe makes a field of the row of every query parameter, `model_name` included."""
+    query = query_of(request)
+    if "model_name" not in dict(query):
+        return await endpoints.invocations(plane, request, record, name)
+    name = name or dict(query)["model_name"]
+    inference = await read_inference(plane, request, record, name, "")
+    inference.explain, inference.query = None, query
+    return await plane.infer(record, name, "", inference)
 
 
 async def _ping(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:

@@ -13,6 +13,7 @@ from envelopes._gateway.http.request import HttpRequest
 from envelopes._gateway.rest.routing import query_of
 
 _MOST = 2**31 - 1  # TorchServe counts in 32 bits
+_MOST_BYTES = 1 << 16
 
 
 def bad_request(message: str) -> Refusal:
@@ -34,7 +35,10 @@ class Parameters:
     @classmethod
     async def of(cls, request: HttpRequest, *known: str) -> Parameters:
         """Those of the query, and of a JSON object in the body."""
-        body = b"".join(await request.body())
+        parts = await request.body()
+        if request.size > _MOST_BYTES:
+            raise bad_request("the body is too large for parameters; put an archive in the model store")
+        body = b"".join(parts)
         try:
             fields = json.loads(body) if body.strip() else {}
         except (ValueError, RecursionError):

@@ -60,7 +60,7 @@ class RepositoryApi:
         async with manager.lock(name):
             for archive, fingerprint in (found := await self._versions_in_store(name)):
                 same = manager.exactly(name, archive.version)
-                if same is None or not manager.is_current(same, fingerprint):
+                if same is None or same.load_error or not manager.is_current(same, fingerprint):
                     same = await manager.roll_out(archive, name, fingerprint, same)
                 if not same.is_ready:
                     await manager.engine.scale(same, *(max(count, 1) for count in same.settings[:2]))
