@@ -1,0 +1,65 @@
+"""How often an attached TorchServe is asked to describe a GPU model, and when a dead one is revived."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from envelopes._engines.catalogue import Catalogue
+from envelopes._engines.plan import ModelSettings
+from envelopes._engines.servable import WorkerState
+from envelopes._engines.torchserve import following, revival
+from envelopes._engines.torchserve.api import Registration
+
+
+class OnGpus:
+    """Stands for a TorchServe with one model, whose retry timeout is 10 seconds and startup timeout 120."""
+
+    def __init__(self):
+        self.now, self.descriptions, self.restarted_at = 0.0, 0, []
+        self.worker = WorkerState("9000", "then", True, 1, 0)
+
+    async def default_urls(self):
+        return {"m": "m.mar"}
+
+    async def workflow_names(self):
+        return []
+
+    async def registrations(self, name):
+        self.descriptions += 1
+        return [Registration("m", "1", "m.mar", ModelSettings(1, 1), [self.worker], True, 10)]
+
+    async def restart_workers(self, key, least, most):
+        self.restarted_at.append(self.now)
+        self.worker = WorkerState("9001", "later", False, 2, 0)
+
+
+@pytest.fixture
+def followed(monkeypatch):
+    api, catalogue = OnGpus(), Catalogue()
+    follower = following.Follower(api, catalogue)
+    for module in (following, revival):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: api.now))
+
+    async def follow(seconds):
+        for _ in range(2 * seconds):
+            await follower.look(set())
+            api.now += 0.5
+
+    return api, catalogue, lambda seconds: asyncio.run(follow(seconds))
+
+
+def test_a_settled_gpu_model_is_described_once_a_minute(followed):
+    api, catalogue, follow = followed
+    follow(180)
+    assert (api.descriptions, catalogue.why_not_ready()) == (3, None)
+
+
+def test_a_dead_model_is_revived_but_a_slow_load_is_not_cut_short(followed):
+    api, catalogue, follow = followed
+    follow(60)
+    api.worker = api.worker._replace(is_ready=False)
+    follow(130)
+    (restarted_at,) = api.restarted_at
+    assert 70 < restarted_at < 72
+    assert "no live worker" in catalogue.why_not_ready()
