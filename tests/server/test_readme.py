@@ -8,19 +8,16 @@ import subprocess
 import pytest
 from support.gateway import gateway
 from support.manual import blocks
-from support.rig import SCRIPTS
 
 pytestmark = pytest.mark.server
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
-def test_pack_serve_and_call(tmp_path):
+def test_serve_and_call(tmp_path):
     handler, client = blocks("README.md", "python")
     (tmp_path / "mean.py").write_text(handler)
-    pack, serve = re.findall(r"^envelopes (.*)", "".join(blocks("README.md", "sh")), re.MULTILINE)
-    subprocess.run([SCRIPTS / "envelopes", *pack.split()], cwd=tmp_path, check=True)
-    assert serve == "serve --model-store store"
-    with gateway(tmp_path / "store") as running:
+    (file,) = re.findall(r"^envelopes serve (.*)", "".join(blocks("README.md", "sh")), re.MULTILINE)
+    with gateway(None, tmp_path / file) as running:
         (session,) = blocks("README.md", "console")
         calls = re.findall(r"^\$ (.*)\n(.*)", session.replace("localhost:8080", running.url), re.MULTILINE)
         assert len(calls) == 3
