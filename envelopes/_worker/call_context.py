@@ -7,6 +7,7 @@ from typing import Any
 
 from envelopes._worker.deadline import Deadline
 from envelopes._worker.exchange import Exchange
+from envelopes._worker.outlet import HostSocket
 
 
 class CallContext:
@@ -29,7 +30,9 @@ class CallContext:
         else:
             ids = dict(enumerate([owner.id for owner in owners]))
             metric_ids = _MetricIds(ids)
-        self._set(ids, metric_ids, processors, None if self._socket is None else _Socket(self, self._socket))
+        self._set(
+            ids, metric_ids, processors, None if self._socket is None else _Socket(self, self._socket, processors)
+        )
         return self._context
 
     def restore(self) -> None:
@@ -49,14 +52,17 @@ class CallContext:
 
 
 class _Socket:
-    __slots__ = ("_call", "_socket")
+    __slots__ = ("_call", "_processors", "_socket")
 
-    def __init__(self, call: CallContext, socket: Any) -> None:
-        self._call, self._socket = call, socket
+    def __init__(self, call: CallContext, socket: Any, processors: Sequence[Any]) -> None:
+        self._call, self._socket, self._processors = call, socket, processors
 
     def sendall(self, frame: bytes) -> None:
         self._call.note_chunk()
-        self._socket.sendall(frame)
+        if type(self._socket) is HostSocket:
+            self._socket.sendall(frame, self._processors)
+        else:
+            self._socket.sendall(frame)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._socket, name)

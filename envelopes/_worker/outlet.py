@@ -55,19 +55,23 @@ class HostSocket:
         self.is_direct = is_direct  # no code of the user's stands between the envelope and the host
         self._requests = requests
 
-    def sendall(self, frame: bytes) -> None:
+    def sendall(self, frame: bytes, in_call: Sequence[HostedRequest] | None = None) -> None:
+        """Stops the handler once nobody in its call listens, whomever this frame is for."""
         by_id = {request.id: request for request in self._requests}
         heard = False
         for request_id, chunk, is_chunk in _read_frame(frame):
             request = by_id[request_id]
-            if request.reply is None and not self.outlet.has_left(request):
+            if self._listens(request):
                 heard = True
                 if is_chunk:
                     self.outlet.send_chunk(request, chunk)
                 else:
                     request.settle(chunk, self.outlet)
-        if not heard:
+        if not (heard or any(map(self._listens, in_call or self._requests))):
             raise CallerLeft
+
+    def _listens(self, request: HostedRequest) -> bool:
+        return request.reply is None and not self.outlet.has_left(request)
 
 
 def direct_outlet(context: Any) -> Outlet | None:

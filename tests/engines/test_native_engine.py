@@ -203,6 +203,39 @@ def test_a_stream_waits_for_its_reader_and_stops_when_that_leaves(served, calls)
     assert len(order(served, "single", "flood300").content) == 300 * (1 << 16) + len("flood300")
 
 
+def test_a_caller_who_leaves_a_shared_stream_costs_the_others_nothing(served):
+    with ThreadPoolExecutor() as pool:
+        with opened(served, "batched", "take turns") as leaver:
+            stayer = pool.submit(order, served, "batched", "take turns")
+            assert leaver.recv(12) == b"HTTP/1.1 200"
+        assert stayer.result().text == "." * 20 + "take turns"
+
+
+def test_an_unread_stream_of_an_async_row_handler_is_given_up_and_blocks_no_other_call(served, calls):
+    with opened(served, "async", "flood100000") as deaf:
+        assert deaf.recv(12) == b"HTTP/1.1 200"
+        assert order(served, "async", "sleep0.1").text == "sleep0.1"
+        assert b"read too slowly" in deaf.makefile("rb").read()[-200:]
+
+
+def test_a_grpc_caller_who_stops_reading_does_not_keep_the_worker(served):
+    request = service_pb2.ModelInferRequest(model_name="single")
+    request.inputs.add(name="x", datatype="BYTES", shape=[1]).contents.bytes_contents.append(b"flood100000")
+    with grpc.insecure_channel(served.grpc) as channel:
+        responses = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]), timeout=120)
+        next(responses)
+        assert order(served, "single", "next").text == "next"
+
+
+def test_a_worker_that_is_told_to_stop_ends_its_call_first(served, calls):
+    worker = psutil.Process(int(order(served, "single", "pid").text))
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(order, served, "single", "sleep1")
+        wait_for(lambda: "sleep1" in calls.read_text())
+        worker.terminate()
+        assert (running.result().text, order(served, "single", "pid").text != str(worker.pid)) == ("sleep1", True)
+
+
 def test_a_stream_whose_worker_dies_does_not_pass_for_whole(served):
     with pytest.raises(requests.exceptions.ChunkedEncodingError):
         order(served, "single", "stream and exit")

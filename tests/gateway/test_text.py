@@ -143,3 +143,10 @@ def test_the_manuals_examples(text_server, capsys):
     for code in blocks("docs/text.md", "python"):
         exec(code.replace("http://127.0.0.1:8080", text_server.url), {})
     assert capsys.readouterr().out.endswith("CAPITAL OF FRANCE? ONCE UPON A TIME ")
+
+
+def test_json_that_inflates_past_the_routes_limit_is_not_parsed(tmp_path):
+    body = gzip.compress(b'{"model": "absent", "input": [%b1]}' % (b"1," * (9 << 20)))
+    with gateway(tmp_path, wait="/v2/health/live") as running:
+        response = requests.post(f"{running.url}/v1/embeddings", body, headers={"Content-Encoding": "gzip"}, timeout=60)
+    assert (response.status_code, "fewer texts" in response.json()["error"]["message"]) == (413, True)

@@ -16,6 +16,7 @@ from envelopes._engines.native.board import CALLER_LEFT, GO_ON, HOLD_STREAM, TAK
 SHARED, OWN_BATCH, OWN_WORKER = range(3)
 
 _MOST_BYTES_UNREAD = 4 << 20
+_MOST_BYTES_EVER_UNREAD = 64 << 20
 _CHUNK_OVERHEAD = 64
 
 
@@ -49,7 +50,10 @@ class Job:
             self.stream = _JobStream(chunk, self.wish, self.abandon)
             if not self.outcome.done():
                 self.outcome.set_result(self.stream)
-        self.stream.add(chunk.body)
+        if self.stream.unread > _MOST_BYTES_EVER_UNREAD:
+            self.fail(Refusal(503, "the stream was read too slowly, and is given up"))
+        else:
+            self.stream.add(chunk.body)
 
     def fail(self, refusal: Refusal) -> None:
         self.abandon()
@@ -74,20 +78,20 @@ class Job:
 
 
 class _JobStream(Stream):
-    """While its reader lags, the handler is made to wait."""
+    """While its reader lags, the handler is asked to wait. An async row handler cannot, and so may lose its stream."""
 
     def __init__(self, first: Reply, wish: Callable[[int], None], abandon: Callable[[], None]) -> None:
         super().__init__(first.status, first.headers)
         self._wish, self._abandon = wish, abandon
         self._chunks: deque[bytes] = deque()
-        self._unread = 0
+        self.unread = 0
         self._ending: Reply | Refusal | None = None
         self._news = asyncio.Event()
 
     def add(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
-        self._unread += len(chunk) + _CHUNK_OVERHEAD
-        if self._unread > _MOST_BYTES_UNREAD:
+        self.unread += len(chunk) + _CHUNK_OVERHEAD
+        if self.unread > _MOST_BYTES_UNREAD:
             self._wish(HOLD_STREAM)
         self._news.set()
 
@@ -105,8 +109,8 @@ class _JobStream(Stream):
             self._news.clear()
             await self._news.wait()
         chunk = self._chunks.popleft()
-        self._unread -= len(chunk) + _CHUNK_OVERHEAD
-        if self._unread <= _MOST_BYTES_UNREAD // 2:
+        self.unread -= len(chunk) + _CHUNK_OVERHEAD
+        if self.unread <= _MOST_BYTES_UNREAD // 2:
             self._wish(GO_ON)
         return chunk
 

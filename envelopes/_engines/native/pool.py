@@ -192,12 +192,11 @@ class Pool:
 
 
 def _retries(plan: ModelPlan) -> bool:
-    """Nothing says that a handler with no envelope may be run twice."""
     try:
         settings = Settings.read(plan.archive.config.get("envelope"), os.environ)
     except ConfigError:  # which the worker reports
         return False
-    return settings.retry_alone and settings.enabled
+    return settings.retry_alone
 
 
 def _now() -> str:

@@ -86,6 +86,8 @@ class Worker:
         if kind == LOAD_FAILED:
             raise LoadFailed(value)
         self.idle_since = time.monotonic()
+        if value is None:  # nothing says that a handler with no envelope of ours may be run twice
+            self._rules = self._rules._replace(retries_alone=False)
         return None if value is None else bytes(value)
 
     async def ending(self) -> str:

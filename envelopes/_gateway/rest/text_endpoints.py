@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from envelopes._core.compression import decompressed
-from envelopes._core.errors import quote
+from envelopes._core.errors import LimitError, quote
 from envelopes._core.json_reader import read_json
-from envelopes._core.messages import Reply
+from envelopes._core.messages import Body, Reply
 from envelopes._dialects.text import names
 from envelopes._engines.engine import Inference, Outcome
 from envelopes._engines.errors import Refusal
@@ -23,6 +23,7 @@ from envelopes._gateway.rest.responses import document, plain_error
 from envelopes._gateway.rest.routing import GET, POST, Route
 
 _STARTED = int(time.time())
+_MOST_JSON_BYTES = 16 << 20  # the gateway has to parse it to find the model, while every other request waits
 
 
 async def generate(
@@ -67,7 +68,7 @@ def _model_field(inference: Inference, encoding: str | None, max_bytes: int) -> 
             raise Refusal(400, "send a multipart form, with the recording in the field named file")
         fields = fields_of(inference.content_type, (), body)
         return next((value.decode(errors="replace") for name, _, value in fields if name == "model"), None)
-    text = decompressed(body, encoding, max_bytes)
+    text = _json_text(body, encoding, min(max_bytes, _MOST_JSON_BYTES))
     with contextlib.suppress(ImportError, ValueError, RuntimeError, AttributeError):
         import simdjson
 
@@ -78,6 +79,13 @@ def _model_field(inference: Inference, encoding: str | None, max_bytes: int) -> 
     return sent.get("model")
 
 
+def _json_text(body: bytearray, encoding: str | None, limit: int) -> Body:
+    with contextlib.suppress(LimitError):
+        if len(body) <= limit:
+            return decompressed(body, encoding, limit)
+    raise Refusal(413, f"the JSON is past this route's limit of {limit:,} bytes; send fewer texts at a time")
+
+
 async def _only_fitting_model(plane: DataPlane, dialect: str) -> str:
     """TEI's requests never name a model, and it is optional in some others."""
     inputs, output = names.TENSORS[dialect]
@@ -86,11 +94,14 @@ async def _only_fitting_model(plane: DataPlane, dialect: str) -> str:
         servable = plane.catalogue.lookup(name)
         if servable is None or servable.is_switched_off:
             continue
-        if servable.schema is None and not servable.is_ready:
+        packed = servable.plan.archive.schema if servable.plan and servable.schema is None else None
+        if servable.schema is None and not servable.is_ready and not packed:
+            if servable.load_error:
+                continue
             raise Refusal(
                 503, f"{servable} may be the one that is meant, and is not ready; name one in the field model"
             )
-        schema = await plane.engine.schema(servable)
+        schema = packed if packed and not servable.is_ready else await plane.engine.schema(servable)
         if {spec.name for spec in schema.inputs} == {*inputs} and any(spec.name == output for spec in schema.outputs):
             fitting.append(name)
     if not fitting:

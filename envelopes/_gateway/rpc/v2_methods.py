@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
@@ -19,11 +20,14 @@ from envelopes._engines.engine import Outcome, Stream
 from envelopes._engines.errors import Refusal
 from envelopes._engines.servable import Servable
 from envelopes._gateway.data_plane import SERVER_METADATA, DataPlane
+from envelopes._gateway.http.request import STALL_SECONDS
 from envelopes._gateway.record import RequestRecord
 from envelopes._gateway.rpc.inference import each_response, exchange, only_response, workflow_message
 from envelopes._gateway.rpc.methods import details, parsed, recorded, unary
 from envelopes._gateway.rpc.v2_messages import framed, response_message
 from envelopes._gateway.rpc.v2_protos import SERVICE, messages
+
+_LEAST_BYTES_A_SECOND = 1 << 18
 
 
 def handlers(plane: DataPlane) -> list[Any]:
@@ -90,12 +94,20 @@ async def _model_stream_infer(plane: DataPlane, requests: AsyncIterator[bytes], 
                 try:
                     async for response, is_last in each_response(servable, outcome):
                         message = response_message(response, bool(request.raw_input_contents))
-                        await context.write(_streamed(message, request_id, is_last))
+                        await _write(context, _streamed(message, request_id, is_last))
                 finally:
                     if isinstance(outcome, Stream):
                         outcome.close()
         except EnvelopeError as error:
-            await context.write(_streamed(messages.ModelInferResponse(), request_id, True, details(error)))
+            await _write(context, _streamed(messages.ModelInferResponse(), request_id, True, details(error)))
+
+
+async def _write(context: Any, message: bytes) -> None:
+    """A caller that stops reading holds up a worker, and so counts as gone."""
+    try:
+        await asyncio.wait_for(context.write(message), STALL_SECONDS + len(message) / _LEAST_BYTES_A_SECOND)
+    except (asyncio.TimeoutError, grpc.aio.BaseError):
+        raise asyncio.CancelledError from None
 
 
 async def _ask(

@@ -18,6 +18,10 @@ def obeys(rows, context):
     for order in orders:
         _suffer(order)
         time.sleep(3600 if order == "hang" else float(order[5:]) if order.startswith("sleep") else 0)
+    if "take turns" in orders:
+        for index in [*range(len(orders))] * 20:
+            send_intermediate_predict_response({index: "."}, {index: context.request_ids[index]}, "ok", 200, context)
+            time.sleep(0.01)
     return [_answer(order, context) for order in orders]
 
 

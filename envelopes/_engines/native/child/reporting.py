@@ -26,13 +26,13 @@ class TimedRequest(HostedRequest):
     first_call_began = 0.0
     seconds_in_calls = 0.0
     call_size = 0
-    awaits_reader = False
 
 
 class EngineOutlet(Outlet):
     """Replies are held only until the next call begins or the batch ends, so that one call's leave in one message."""
 
     def __init__(self, channel: Channel, board: Board) -> None:
+        self.is_async = False
         self._channel = channel
         self._board = board
         self._events: list[Any] = []
@@ -67,11 +67,10 @@ class EngineOutlet(Outlet):
     def send_chunk(self, request: Any, chunk: Reply) -> None:
         self.add((CHUNK, request.slot, _status(chunk.status), _headers(chunk.headers), chunk.body))
         self.flush()
-        while self._is_held(request) and not request.awaits_reader:
+        while self._is_held(request) and not self.is_async:  # there, a wait would hold up every other call
             time.sleep(_HOLD_SECONDS)
 
     async def wait_for_reader(self, request: Any) -> None:
-        request.awaits_reader = True
         while self._board.wishes[request.slot] == HOLD_STREAM and self._is_held(request):
             await asyncio.sleep(_HOLD_SECONDS)
 

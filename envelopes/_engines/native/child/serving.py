@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -49,10 +50,12 @@ def serve(channel: Channel, board_file: int) -> None:
         outlet.add((LOAD_FAILED, traceback.format_exc()))
         outlet.flush()
         return
-    host.reports_time = order.sends_metrics
+    host.reports_time, outlet.is_async = order.sends_metrics, host.is_async
     outlet.add((LOADED, schema))
     outlet.flush()
     batches = _Batches(host, board, outlet, order.decodes)
+    signal.signal(signal.SIGTERM, batches.stop_when_idle)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     if host.is_async:
         asyncio.run(batches.run_many_at_once(channel))
     while True:
@@ -65,12 +68,20 @@ class _Batches:
         self._board = board
         self._outlet = outlet
         self._decodes = decodes
+        self._in_hand = 0
+        self._is_stopping = False
         self._running: dict[asyncio.Future[None], list[TimedRequest]] = {}
+
+    def stop_when_idle(self, *signal_details: object) -> None:
+        """A service manager such as systemd signals every process at once, and requests in flight must still end."""
+        self._is_stopping = True
+        if not self._in_hand:
+            os._exit(0)
 
     def run(self, number: int, entries: list[Any]) -> None:
         if requests := self._requests(entries):
             self._host.run(requests, self._outlet)
-        self._outlet.end_batch(number)
+        self._end(number)
 
     async def run_many_at_once(self, channel: Channel) -> None:
         """The engine cannot see a hang in one call from the heartbeat here, so it times each, and asks for its end."""
@@ -94,18 +105,25 @@ class _Batches:
         requests = self._requests(entries)
         batch = self._host.run(requests, self._outlet) if requests else None
         if batch is None:
-            self._outlet.end_batch(number)
+            self._end(number)
             return
 
         def end(task: asyncio.Future[None]) -> None:
             del self._running[task]
-            self._outlet.end_batch(number)
+            self._end(number)
 
         task = asyncio.ensure_future(batch)
         self._running[task] = requests
         task.add_done_callback(end)
 
+    def _end(self, number: int) -> None:
+        self._outlet.end_batch(number)
+        self._in_hand -= 1
+        if self._is_stopping:
+            self.stop_when_idle()
+
     def _requests(self, entries: list[Any]) -> list[TimedRequest]:
+        self._in_hand += 1
         board, requests = self._board, []
         board.heartbeat[0] = time.monotonic()
         memory, stages, wishes = board.memory, board.stages, board.wishes
