@@ -46,7 +46,8 @@ def _bare_server() -> Iterator[str]:
     (port,) = free_ports(1)
     with subprocess.Popen([sys.executable, MODELS / "bare_grpc.py", str(port)], stdout=subprocess.PIPE) as process:
         try:
-            assert process.stdout and process.stdout.readline()
+            assert process.stdout
+            assert process.stdout.readline()
             yield f"127.0.0.1:{port}"
         finally:
             process.kill()

@@ -12,7 +12,7 @@ class Embedder(litserve.LitAPI):
     def setup(self, device: str) -> None:
         self.tokenizer, self.model = AutoTokenizer.from_pretrained(self.name), AutoModel.from_pretrained(self.name)
 
-    def decode_request(self, request: Any) -> str:
+    def decode_request(self, request: dict[str, str]) -> str:
         return request["text"]
 
     @torch.inference_mode()

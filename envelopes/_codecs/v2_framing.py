@@ -88,7 +88,7 @@ def raw_frame(body: Body, specs: Sequence[TensorSpec]) -> tuple[Any, BinarySecti
     return {"inputs": [entry], "parameters": {"binary_data_output": True}}, BinarySection(memoryview(body))
 
 
-def write_frame(document: Any, binary: list[Buffer], sagemaker: bool = False) -> tuple[bytes, Mapping[str, str]]:
+def write_frame(document: Any, binary: Sequence[Buffer], sagemaker: bool = False) -> tuple[bytes, Mapping[str, str]]:
     text = write_json(document)
     if not binary:
         return text, JSON_HEADERS

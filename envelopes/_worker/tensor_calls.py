@@ -66,12 +66,15 @@ class TensorCalls(DialectCalls):
         if is_shared and (not self.sharing.is_on or is_ambiguous(result, values, ends[-1], gives)):
             if caller.may_retry():
                 raise WrongCount("the result may have the length of the call by chance")
-        return shortcut.bodies(jobs, values, self._model) or (cut(values, ends) if is_shared else [values])
+        return shortcut.replies(jobs, values, self._model) or (cut(values, ends) if is_shared else [values])
 
     def finish(self, job: Job, part: Any) -> None:
         if type(part) is bytes:
             check_reply_size(part, self._model)
             job.exchange.answer_with_json(part)
+        elif type(part) is Reply:
+            check_reply_size(part.body, self._model)
+            job.exchange.answer(part)
         elif type(part) is StreamEnd:
             job.exchange.answer(part.reply)
         else:

@@ -89,10 +89,79 @@ def test_both_ways_agree(sent, result, schema):
     assert [short.send_batch(batch) for _ in range(2)] == [long.send_batch(batch) for _ in range(2)]
 
 
+def framed(document, section, content_type="application/octet-stream", miscount=0):
+    text = json.dumps(document).encode()
+    return text + section, {"Content-Type": content_type, "Inference-Header-Content-Length": str(len(text) + miscount)}
+
+
+def raw_entry(name, shape, datatype, size):
+    return {"name": name, "shape": shape, "datatype": datatype, "parameters": {"binary_data_size": size}}
+
+
+def mostly(usual, *others):
+    return st.sampled_from([usual] * 3 * len(others) + list(others))
+
+
+@st.composite
+def binary_requests(draw):
+    """Two of one layout, with other values and ids."""
+    shape = draw(mostly([1, 2], [2], [2, 2], [-1, 2], [0, 2], [], [1.0, 2]))
+    datatype, width = draw(mostly(("FP32", 4), ("UINT8", 1), ("BOOL", 1), ("FP16", 2), ("BF16", 2), ("fp32", 4)))
+    size = abs(int(np.prod(shape))) * width
+    inputs = [raw_entry(name, shape, datatype, size) for name in draw(mostly("x", "xy", "yx", "xx"))]
+    binary = {"parameters": {"binary_data_output": True}}
+    asked = draw(
+        mostly(
+            binary,
+            {},
+            {"parameters": {"binary_data_output": True, "k": 1}},
+            {"parameters": None},
+            {"outputs": [{"name": "x", "parameters": {"binary_data": True}}]},
+            {"outputs": [{"name": "x"}]},
+            {**binary, "outputs": [{"name": "a"}, {"name": "b"}]},
+            {**binary, "outputs": [{"name": "b"}, {"name": "a", "parameters": {"binary_data": False}}]},
+            {**binary, "outputs": [{"name": "x", "parameters": {"classification": 1}}]},
+        )
+    )
+    content_type = draw(mostly("application/octet-stream", "application/json", "text/csv"))
+    sent = []
+    for _ in range(2):
+        length = max(size * len(inputs) + draw(mostly(0, 1, -1)), 0)
+        section = bytes(draw(st.lists(mostly(1, 0, 3, 64, 255), min_size=length, max_size=length)))
+        own_id = draw(mostly({}, {"id": "é"}, {"id": ""}, {"id": 1}, {"id": None}))
+        sent.append(framed({**own_id, "inputs": inputs, **asked}, section, content_type, draw(mostly(0, 1, -1))))
+    return sent
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@given(
+    pairs=st.lists(binary_requests(), min_size=1, max_size=2),
+    result=mostly("echo", *RESULTS),
+    schema=mostly(*SCHEMAS),
+)
+def test_both_ways_agree_in_binary(pairs, result, schema):
+    handler = predicting(lambda inputs, parameters: RESULTS[result](inputs["x"]) if not parameters else 7, schema)
+    short = LocalModel(handler, config={"batchSize": 8})
+    long = LocalModel(handler, LongWay, config={"batchSize": 8})
+    batch = [message(*one, f"id-{index}") for index, one in enumerate(one for pair in pairs for one in pair)]
+    for sent in (batch[:1], batch, batch, batch[1:2]):
+        assert short.send_batch(sent) == long.send_batch(sent)
+
+
+def small_json(number):
+    return v2(entry("x", [number], [1, 1]))
+
+
+def small_binary(number):
+    document = {"id": str(number), "inputs": [raw_entry("x", [1, 1], "UINT8", 1)]}
+    return message(*framed(document, bytes([number])))
+
+
+@pytest.mark.parametrize("request_for", [small_json, small_binary])
 @pytest.mark.parametrize(("dialect", "expected"), [("auto", 1), (LongWay, 3)])
-def test_only_the_first_of_a_layout_goes_the_long_way(monkeypatch, dialect, expected):
+def test_only_the_first_of_a_layout_goes_the_long_way(monkeypatch, dialect, expected, request_for):
     seen, from_frame = [], oip.from_frame
     monkeypatch.setattr(oip, "from_frame", lambda *given: seen.append(given) or from_frame(*given))
     model = LocalModel(predicting(lambda inputs, _: inputs), dialect)
-    assert [model.send(v2(entry("x", [n], [1, 1]))).status for n in range(3)] == [200] * 3
+    assert [model.send(request_for(n)).status for n in range(3)] == [200] * 3
     assert len(seen) == expected
