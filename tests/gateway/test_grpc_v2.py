@@ -110,6 +110,13 @@ def test_parameters_reach_the_handler(client):
     assert all(text in result.as_numpy("x").item() for text in (b'"a":1', b'"b":"two"', b'"c":true'))
 
 
+def test_the_flag_that_tritons_cpp_client_always_sends_does_not(stub):
+    request = typed("INT32", "int_contents", [1], "rows")
+    request.parameters["triton_enable_empty_final_response"].bool_param = False
+    request.parameters["a"].int64_param = 1
+    assert b'"parameters":{"a":1}' in stub.ModelInfer(request, timeout=30).outputs[0].contents.bytes_contents[0]
+
+
 def test_a_handler_sees_the_callers_authorization_and_not_torchserves_token(client):
     result = client.infer("rows", [tensor("x", np.ones(1, "int32"), "INT32")], headers={"authorization": "mine"})
     assert set(json.loads(result.as_numpy("x").item())["authorizations"]) == {"mine"}

@@ -42,6 +42,8 @@ def framed(request: Any) -> tuple[bytes, Mapping[str, str]]:
         ],
         "parameters": {**_read_parameters(request.parameters), "binary_data_output": True},
     }
+    # Triton's C++ client sends this with every call. It is no model's business, and a stream's end is always sent.
+    document["parameters"].pop("triton_enable_empty_final_response", None)
     if request.id:
         document["id"] = request.id
     if request.outputs:
