@@ -18,7 +18,7 @@ from envelopes._dialects.json_bodies import UNLABELLED, is_json_type, json_messa
 from envelopes._dialects.json_passes import parse_json_with_care
 from envelopes._dialects.model import Model
 from envelopes._dialects.sagemaker_inputs import TABLE_TYPES, is_readable, looks_like_json
-from envelopes._dialects.streams import Stream, V2Stream
+from envelopes._dialects.streams import StreamWriter, V2StreamWriter
 from envelopes._dialects.text import completions, embeddings, generate, names, rerank, transcriptions
 from envelopes._dialects.text.answers import StreamableAnswer, TextAnswer
 
@@ -69,11 +69,11 @@ def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
     return renderer(outputs, request, model) if renderer else request.reply_options.render(outputs)
 
 
-def stream(request: Request, render: Callable[[Outputs[Tensor], Request], Reply]) -> Stream | None:
+def stream(request: Request, render: Callable[[Outputs[Tensor], Request], Reply]) -> StreamWriter | None:
     """None unless the caller asked for a stream."""
     options = request.reply_options
     if type(options) is oip.ReplyOptions:
-        return V2Stream(options.stream_type, lambda one: render(one, request)) if options.stream_type else None
+        return V2StreamWriter(options.stream_type, lambda one: render(one, request)) if options.stream_type else None
     return options if isinstance(options, StreamableAnswer) and options.is_streamed else None
 
 

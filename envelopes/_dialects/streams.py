@@ -21,7 +21,7 @@ HEADERS: Mapping[str, Mapping[str, str]] = {
 }
 
 
-class Stream(Protocol):
+class StreamWriter(Protocol):
     """Writes one caller's stream."""
 
     media_type: str
@@ -32,7 +32,7 @@ class Stream(Protocol):
     def end(self, notes: Mapping[str, Tensor]) -> bytes: ...
 
 
-class V2Stream:
+class V2StreamWriter:
     """Each piece is a whole v2 response."""
 
     def __init__(self, media_type: str, render: Callable[[Outputs[Tensor]], Reply]) -> None:

@@ -15,7 +15,7 @@ from envelopes._worker.calls import HandleFunction
 from envelopes._worker.driving import entry_point
 from envelopes._worker.loading import check_unpacked_archive, load_model
 from envelopes._worker.predictor import Predictor, PredictsTensors, only_calls_envelope
-from envelopes._worker.reading import Reader
+from envelopes._worker.reader import Reader
 from envelopes._worker.row_calls import RowCalls, is_vision_handler
 from envelopes._worker.service import Service
 from envelopes._worker.tensor_calls import TensorCalls

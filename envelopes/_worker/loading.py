@@ -15,7 +15,7 @@ from envelopes._core.errors import ConfigError
 from envelopes._core.settings import Settings, check_placement
 from envelopes._dialects.model import Model
 from envelopes._schema.schema import ARCHIVE_FILE, Schema, overlaid
-from envelopes._worker import frontend
+from envelopes._worker import frontend_limits
 from envelopes._worker.faults import logger
 from envelopes._worker.predictor import takes_parameters
 from envelopes._worker.row_calls import takes_bare_values
@@ -49,7 +49,7 @@ def load_model(context: Any, handler: Any, takes_rows: bool) -> Model:
     if config.get("sequenceBatching"):  # a second try would advance a sequence twice
         settings = dataclasses.replace(settings, retry_alone=False)
     if settings.max_response_bytes is None:
-        settings = dataclasses.replace(settings, max_response_bytes=frontend.reply_limit())
+        settings = dataclasses.replace(settings, max_response_bytes=frontend_limits.reply_limit())
     properties = context.system_properties
     folder = properties.get("model_dir")
     return Model(

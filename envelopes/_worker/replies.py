@@ -11,7 +11,7 @@ from envelopes._core.tensor import Outputs, Tensor
 from envelopes._dialects import auto
 from envelopes._dialects.model import Model
 from envelopes._dialects.notes import NOTES
-from envelopes._dialects.streams import EVENT_STREAM, HEADERS, Stream
+from envelopes._dialects.streams import EVENT_STREAM, HEADERS, StreamWriter
 from envelopes._schema.enforcement import conforming_outputs
 from envelopes._worker.calls import Job
 from envelopes._worker.deadline import OutOfTime
@@ -52,7 +52,7 @@ class DialectCalls(ABC):
             return error_reply(error.status, str(error))
         return fault_reply(error, job.exchange, getattr(job.request.reply_options, "id", ""), is_shared)
 
-    def stream_of(self, job: Job) -> Stream | None:
+    def stream_of(self, job: Job) -> StreamWriter | None:
         return auto.stream(job.request, self._format_output)
 
 

@@ -11,14 +11,14 @@ from envelopes._core.limits import check_empty_shapes
 from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._dialects.model import Model
 from envelopes._schema.enforcement import conforming_inputs
-from envelopes._worker import frontend, shortcut
+from envelopes._worker import frontend_limits, shortcut
 from envelopes._worker.batcher import Batcher, RunToEnd, grouped
 from envelopes._worker.calls import HandleFunction, Job
 from envelopes._worker.describing import description, schema_reply
 from envelopes._worker.exchange import Exchange, exchanges_of
 from envelopes._worker.faults import FAULTS, fault_reply
 from envelopes._worker.plain_calls import PlainCalls
-from envelopes._worker.reading import Reader
+from envelopes._worker.reader import Reader
 from envelopes._worker.row_calls import RowCalls
 from envelopes._worker.sequences import SequenceHeaders
 from envelopes._worker.tensor_calls import TensorCalls
@@ -45,7 +45,7 @@ class Service:
         self._plain_calls = PlainCalls(handle, model, calls.sharing)
         self._sequences = SequenceHeaders(context) if config.get("sequenceBatching") else None
         is_timed = not config.get("asyncCommunication")
-        self._timeout = frontend.response_timeout(config, context.manifest or {}) if is_timed else None
+        self._timeout = frontend_limits.response_timeout(config, context.manifest or {}) if is_timed else None
         self._job = (
             shortcut.Shortcut(self._long_job).job if is_built_in and shortcut.is_possible(model) else self._long_job
         )

@@ -15,7 +15,7 @@ from envelopes._core.tensor import Outputs, Shape, Tensor, holds_json, trusted_t
 from envelopes._dialects import auto
 from envelopes._dialects.model import Model
 from envelopes._dialects.notes import NOTES
-from envelopes._dialects.streams import EVENT_STREAM, HEADERS, Stream
+from envelopes._dialects.streams import EVENT_STREAM, HEADERS, StreamWriter
 from envelopes._schema.enforcement import conforming_outputs
 from envelopes._worker.calls import Caller, Job
 from envelopes._worker.outlet import CallerLeft
@@ -65,7 +65,7 @@ class Receiver(ABC):
             raise refusal
 
 
-def receiver_for(job: Job, stream: Stream | None, model: Model, caller: Caller, context: Any) -> Receiver:
+def receiver_for(job: Job, stream: StreamWriter | None, model: Model, caller: Caller, context: Any) -> Receiver:
     return _Joiner(job, model, caller) if stream is None else _Sender(job, model, caller, stream, context)
 
 
@@ -108,7 +108,7 @@ def _with_returned(pieces: Generator[Any, None, Any]) -> Generator[Any, None, No
 
 
 class _Sender(Receiver):
-    def __init__(self, job: Job, model: Model, caller: Caller, stream: Stream, context: Any) -> None:
+    def __init__(self, job: Job, model: Model, caller: Caller, stream: StreamWriter, context: Any) -> None:
         super().__init__(job, model, caller)
         self._stream, self._context = stream, context
 

@@ -72,7 +72,7 @@ class TextAnswer(ABC):
 
 
 class StreamableAnswer(TextAnswer):
-    """An answer of texts, which is a `Stream` too. A character that two pieces share leaves with the second."""
+    """An answer of texts, which is a `StreamWriter` too. A character that two pieces share leaves with the second."""
 
     media_type = EVENT_STREAM
 

@@ -10,7 +10,7 @@ from typing import Callable
 
 from envelopes._engines.engine import Outcome
 from envelopes._engines.errors import UNAVAILABLE, Refusal
-from envelopes._engines.native.job import OWN_WORKER, Job
+from envelopes._engines.native.job import OWN_WORKER, QueuedJob
 from envelopes._engines.native.worker import Worker
 from envelopes._engines.servable import Servable
 
@@ -36,7 +36,7 @@ class Dispatcher:
         self._servable = servable
         self._is_async = is_async
         self._uses_tickets = uses_tickets
-        self._waiting: OrderedDict[Job, None] = OrderedDict()
+        self._waiting: OrderedDict[QueuedJob, None] = OrderedDict()
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
 
@@ -44,7 +44,7 @@ class Dispatcher:
     def depth(self) -> int:
         return len(self._waiting) + sum(worker.count_waiting() for worker in self.workers)
 
-    async def run(self, job: Job) -> Outcome:
+    async def run(self, job: QueuedJob) -> Outcome:
         settings, waiting = self._servable.settings, self._waiting
         if self._uses_tickets or len(waiting) + settings.batch_size >= settings.queue_size:
             self._check_room()
@@ -83,7 +83,7 @@ class Dispatcher:
             self._timer, is_due = None, False
             worker.send(self._take_batch(first, settings.batch_size))
 
-    def requeue(self, jobs: Sequence[Job]) -> None:
+    def requeue(self, jobs: Sequence[QueuedJob]) -> None:
         for job in reversed(jobs):
             self._waiting[job] = None
             self._waiting.move_to_end(job, last=False)
@@ -97,7 +97,7 @@ class Dispatcher:
         self._timer = None
         self.dispatch(is_due=True)
 
-    def _worker_for(self, first: Job, is_full: bool) -> Worker | None:
+    def _worker_for(self, first: QueuedJob, is_full: bool) -> Worker | None:
         workers = self.workers
         if len(workers) == 1:
             worker = workers[0]
@@ -115,8 +115,8 @@ class Dispatcher:
         may_send_ahead = is_full and len(worker.batches) == 1 and self._servable.settings.min_workers == 1
         return worker if has_slots and (self._is_async or may_send_ahead) else None
 
-    def _take_batch(self, first: Job, size: int) -> list[Job]:
-        jobs: list[Job] = []
+    def _take_batch(self, first: QueuedJob, size: int) -> list[QueuedJob]:
+        jobs: list[QueuedJob] = []
         for job in self._waiting:
             if jobs and (len(jobs) == size or first.isolation or job.isolation):
                 break
@@ -136,7 +136,7 @@ class Dispatcher:
             theirs = _TORCHSERVES_FULL_QUEUE.format(servable.name)
             raise Refusal(503, f"{servable} {why}; try again later", UNAVAILABLE, theirs, {"retry-after": "1"})
 
-    def _expire(self, job: Job) -> None:
+    def _expire(self, job: QueuedJob) -> None:
         """As under TorchServe, a request that has reached the handler runs on."""
         if not job.has_reached_handler:
             self._waiting.pop(job, None)

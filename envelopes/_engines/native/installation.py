@@ -17,7 +17,7 @@ from pathlib import Path
 from envelopes._archive.unpacking import unpack
 from envelopes._core.errors import ConfigError
 from envelopes._engines.console import say
-from envelopes._engines.native.messages import Launch
+from envelopes._engines.native.protocol import Launch
 from envelopes._engines.native.worker import LoadFailed
 from envelopes._engines.plan import ModelPlan, is_true
 

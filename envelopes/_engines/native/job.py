@@ -20,7 +20,7 @@ _MOST_BYTES_EVER_UNREAD = 64 << 20
 _CHUNK_OVERHEAD = 64
 
 
-class Job:
+class QueuedJob:
     isolation = SHARED
     is_describe = False
     is_over = False  # answered, failed or abandoned

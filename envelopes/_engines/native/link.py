@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 from envelopes._engines.console import say
 from envelopes._engines.environment import IMPORT_CHATTER
-from envelopes._engines.native.messages import LENGTH, framed
+from envelopes._engines.native.protocol import LENGTH, framed
 
 _LONGEST_LINE = 1 << 16
 

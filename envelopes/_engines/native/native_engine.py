@@ -19,7 +19,7 @@ from envelopes._engines.engine import Engine, Inference, Outcome, Stream
 from envelopes._engines.environment import worker_environment
 from envelopes._engines.errors import LaunchError, Refusal
 from envelopes._engines.native.gpus import Gpus
-from envelopes._engines.native.job import OWN_BATCH, Job
+from envelopes._engines.native.job import OWN_BATCH, QueuedJob
 from envelopes._engines.native.pool import Pool, Shared
 from envelopes._engines.native.starter import Starter
 from envelopes._engines.native.support import why_java_is_needed
@@ -79,13 +79,13 @@ class NativeEngine(Engine):
             headers["url_path"] = inference.url_path
         if inference.explain is not None:
             headers["explain"] = "True" if inference.explain else "False"
-        outcome = self._pools[servable].dispatcher.run(Job(inference, self._loop.create_future()))
+        outcome = self._pools[servable].dispatcher.run(QueuedJob(inference, self._loop.create_future()))
         return outcome if self._metrics is None else _counted(outcome, servable, inference, self._metrics)
 
     async def describe(self, servable: Servable) -> Reply:
         if not servable.takes_requests:
             raise servable.unavailable()
-        job = Job(Inference(str(uuid.uuid4()), {"describe": "True"}, "", (), 0), self._loop.create_future())
+        job = QueuedJob(Inference(str(uuid.uuid4()), {"describe": "True"}, "", (), 0), self._loop.create_future())
         job.is_describe, job.isolation = True, OWN_BATCH
         outcome = await self._pools[servable].dispatcher.run(job)
         if isinstance(outcome, Stream):

@@ -17,7 +17,7 @@ from envelopes._engines.console import say
 from envelopes._engines.errors import UNAVAILABLE, Refusal
 from envelopes._engines.native.dispatcher import Dispatcher
 from envelopes._engines.native.installation import Installation
-from envelopes._engines.native.messages import LoadOrder
+from envelopes._engines.native.protocol import LoadOrder
 from envelopes._engines.native.starter import Starter
 from envelopes._engines.native.worker import LoadFailed, Rules, Worker
 from envelopes._engines.plan import ModelPlan, is_true

@@ -13,11 +13,20 @@ from typing import Any, NamedTuple, Protocol
 
 from envelopes._core.messages import JSON_HEADERS, Reply
 from envelopes._engines.errors import Refusal, too_large, worker_died
-from envelopes._engines.native import messages
 from envelopes._engines.native.board import CANCEL, GO_ON, IN_CALL, UNSEEN, Board, Lane, new_board_file
-from envelopes._engines.native.job import OWN_BATCH, OWN_WORKER, Job
+from envelopes._engines.native.job import OWN_BATCH, OWN_WORKER, QueuedJob
 from envelopes._engines.native.link import Link, Output
-from envelopes._engines.native.messages import BATCH_DONE, CHUNK, LOAD_FAILED, LOADED, METRIC, REPLY, Launch, LoadOrder
+from envelopes._engines.native.protocol import (
+    BATCH_DONE,
+    CHUNK,
+    LOAD_FAILED,
+    LOADED,
+    METRIC,
+    POISONED_STATUS,
+    REPLY,
+    Launch,
+    LoadOrder,
+)
 from envelopes._engines.native.starter import Process, Starter
 
 _LARGEST_BODY_IN_MESSAGE = 32 << 10
@@ -26,11 +35,11 @@ _WATCH_SECONDS = 0.1
 _LAST_WORDS_SECONDS = 1
 
 
-class Listener(Protocol):
+class Scheduler(Protocol):
     def dispatch(self) -> None:
         """The worker can take more."""
 
-    def requeue(self, jobs: Sequence[Job]) -> None: ...
+    def requeue(self, jobs: Sequence[QueuedJob]) -> None: ...
 
     def on_metric(self, line: str) -> None: ...
 
@@ -52,18 +61,18 @@ class LoadFailed(Exception):
 
 
 class Worker:
-    def __init__(self, starter: Starter, order: LoadOrder, rules: Rules, listener: Listener) -> None:
+    def __init__(self, starter: Starter, order: LoadOrder, rules: Rules, scheduler: Scheduler) -> None:
         self.batches: dict[int, _Batch] = {}  # in the order in which they were sent
         self.free_slots = list(range(order.slots))
         self.idle_since = 0.0
         self.is_reserved = False  # for a job that must have the worker to itself
         self.pid: int | None = None
-        self._starter, self._order, self._rules, self._listener = starter, order, rules, listener
+        self._starter, self._order, self._rules, self._scheduler = starter, order, rules, scheduler
         self._loop = asyncio.get_running_loop()
         self._link = Link(self._on_events)
         self._process: Process | None = None
         self._board: Board
-        self._jobs: dict[int, Job] = {}  # by slot
+        self._jobs: dict[int, QueuedJob] = {}  # by slot
         self._batch_number = 0
         self._loaded: asyncio.Future[tuple[int, Any]] = self._loop.create_future()
         self._busy_since = 0.0
@@ -100,7 +109,7 @@ class Worker:
         status = await asyncio.shield(self._process.status)
         if self._has_timed_out:
             return f"ran past its responseTimeout of {self._rules.response_timeout} s"
-        if status == messages.POISONED_STATUS:
+        if status == POISONED_STATUS:
             return "met an error after which its device cannot be used"
         if status == -signal.SIGKILL:
             return "was killed, perhaps for want of memory"
@@ -124,7 +133,7 @@ class Worker:
         self.batches.clear()
         self.__dict__.pop("_board", None)  # which unmaps it, with no wait for the collector
 
-    def send(self, jobs: Sequence[Job]) -> None:
+    def send(self, jobs: Sequence[QueuedJob]) -> None:
         board, lane, slots, entries = self._board, None, [], []
         for job in jobs:
             slot = self.free_slots.pop()
@@ -161,7 +170,7 @@ class Worker:
             message = f"the model's worker {how}, and is replaced"
         else:
             message = f"the model's worker died, and is replaced: it {how}"
-        self._listener.requeue([*self._retried(suspects, OWN_WORKER, message), *bystanders])
+        self._scheduler.requeue([*self._retried(suspects, OWN_WORKER, message), *bystanders])
         return bool(suspects)
 
     async def _spawn(self, label: str) -> None:
@@ -205,11 +214,11 @@ class Worker:
                 if slot in jobs and not jobs[slot].is_over:
                     jobs[slot].add_chunk(Reply(body, headers, status))
             elif kind == METRIC:
-                self._listener.on_metric(event[1])
+                self._scheduler.on_metric(event[1])
             elif kind in (LOADED, LOAD_FAILED):
                 self._loaded.set_result(event)
         if is_free:
-            self._listener.dispatch()
+            self._scheduler.dispatch()
 
     def _end_batch(self, number: int) -> None:
         slots, lane = self.batches.pop(number)
@@ -241,9 +250,9 @@ class Worker:
                     jobs = self._retried(running, OWN_BATCH, f"the model ran past its responseTimeout of {timeout} s")
                     for slot in running:
                         board.wishes[slot] = CANCEL
-                    self._listener.requeue(jobs)
+                    self._scheduler.requeue(jobs)
 
-    def _retried(self, slots: list[int], isolation: int, message: str) -> list[Job]:
+    def _retried(self, slots: list[int], isolation: int, message: str) -> list[QueuedJob]:
         """Of the requests that were running, those that get another try. One that ran alone is the culprit."""
         retried = []
         for job in self._take_jobs(slots):
@@ -254,7 +263,7 @@ class Worker:
                 job.fail(worker_died(message))
         return retried
 
-    def _take_jobs(self, slots: list[int]) -> list[Job]:
+    def _take_jobs(self, slots: list[int]) -> list[QueuedJob]:
         jobs = [self._jobs.pop(slot) for slot in slots]
         for job in jobs:
             job.board = None

@@ -8,7 +8,7 @@ from envelopes._engines.errors import LaunchError
 from envelopes._gateway.access.rules import Access
 from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.rpc import tfserving_methods, v2_methods
-from envelopes._gateway.rpc.guard import Guard
+from envelopes._gateway.rpc.key_check import KeyCheck
 
 _UNTIL_CLOSED_SECONDS = 86_400
 _OPTIONS = {
@@ -41,7 +41,7 @@ class GrpcServer:
 
     async def start(self, plane: DataPlane) -> None:
         services = [*v2_methods.handlers(plane), *tfserving_methods.handlers(plane)]
-        self._server.add_generic_rpc_handlers([Guard(plane, self._keys, services)] if self._keys else services)
+        self._server.add_generic_rpc_handlers([KeyCheck(plane, self._keys, services)] if self._keys else services)
         await self._server.start()
 
     async def drain(self) -> None:

@@ -7,7 +7,7 @@ import os
 import socket
 from typing import Any
 
-from envelopes._engines.native.messages import LENGTH, framed
+from envelopes._engines.native.protocol import LENGTH, framed
 
 _JOINED_BELOW = 1 << 16
 

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from envelopes._engines.native.child.channel import Channel
 from envelopes._engines.native.child.fork_server import CAN_FORK_TORCH
-from envelopes._engines.native.messages import Launch
+from envelopes._engines.native.protocol import Launch
 
 _PR_SET_PDEATHSIG = 1
 

@@ -13,7 +13,7 @@ from envelopes._core.messages import JSON_HEADERS, Reply
 from envelopes._engines.native.board import CALLED, CALLER_LEFT, HOLD_STREAM, IN_CALL, Board
 from envelopes._engines.native.child.channel import Channel
 from envelopes._engines.native.child.devices import is_poisoned
-from envelopes._engines.native.messages import BATCH_DONE, CHUNK, POISONED_STATUS, REPLY
+from envelopes._engines.native.protocol import BATCH_DONE, CHUNK, POISONED_STATUS, REPLY
 from envelopes._worker.faults import log_fault
 from envelopes._worker.host import HostedRequest
 from envelopes._worker.outlet import Outlet

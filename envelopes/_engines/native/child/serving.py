@@ -18,7 +18,7 @@ from envelopes._core.messages import error_reply
 from envelopes._engines.native.board import CANCEL, IN_CALL, TAKEN, Board
 from envelopes._engines.native.child.channel import Channel
 from envelopes._engines.native.child.reporting import EngineOutlet, TimedRequest
-from envelopes._engines.native.messages import LOAD_FAILED, LOADED, METRIC, LoadOrder
+from envelopes._engines.native.protocol import LOAD_FAILED, LOADED, METRIC, LoadOrder
 from envelopes._engines.row_fields import fields_of
 from envelopes._worker.host import Host
 from envelopes._worker.hosting import host_archive, schema_query

@@ -16,7 +16,7 @@ from envelopes._gateway.rpc.v2_protos import SERVICE
 _PROBES = frozenset({f"/{SERVICE}/ServerLive", f"/{SERVICE}/ServerReady"})
 
 
-class Guard:
+class KeyCheck:
     """A `grpc.GenericRpcHandler` in place of the others. It is asked before a call's first message is read."""
 
     def __init__(self, plane: DataPlane, keys: KeyFile, services: Sequence[Any]) -> None:
