@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import logging
 from abc import ABC
 from typing import Any, Callable, TypeVar
+
+from envelopes._core.errors import quote
+
+logger = logging.getLogger("envelopes")
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _enveloping_methods: list[Any] = []
@@ -28,6 +33,7 @@ class Predictor:
     def __init__(self, handler: Any) -> None:
         self._handler = handler
         self._takes_parameters: dict[str, bool] = {}  # by the method's name; filled late, as initialize may set one
+        self._has_warned = False
 
     def call(self, method_name: str, inputs: dict[str, Any], parameters: dict[str, Any], context: Any) -> Any:
         handler = self._handler
@@ -35,7 +41,16 @@ class Predictor:
         method = getattr(handler, method_name)
         if method_name not in self._takes_parameters:
             self._takes_parameters[method_name] = takes_parameters(method)
-        return method(inputs, parameters) if self._takes_parameters[method_name] else method(inputs)
+        if self._takes_parameters[method_name]:
+            return method(inputs, parameters)
+        if parameters and not self._has_warned:  # not refused, since clients and proxies add parameters of their own
+            self._has_warned = True
+            logger.warning(
+                "A request's parameters %s have no effect, because %s has no argument named parameters",
+                quote(list(parameters)),
+                method_name,
+            )
+        return method(inputs)
 
     def describe(self, rows: Any, context: Any) -> list[Any]:
         return [self._handler.describe_handle()]

@@ -166,6 +166,19 @@ def test_a_tuple_with_an_item_for_each_row_is_not_sliced():
     model.assert_same_in_batch([{"x": X}, {"x": 100 * X}])
 
 
+def test_the_log_says_once_that_parameters_have_no_effect(caplog):
+    class Plain(TensorHandler):
+        def predict(self, inputs):
+            return inputs
+
+    model = LocalModel(Plain)
+    for parameters in ({}, {"top_k": 3}, {"other": 1}):
+        assert model.infer({"x": np.ones(1)}, parameters)["x"] == 1
+    assert caplog.messages == [
+        "A request's parameters ['top_k'] have no effect, because predict has no argument named parameters"
+    ]
+
+
 def test_an_argument_with_a_default_is_not_taken_for_the_parameters():
     class Scaling(TensorHandler):
         def predict(self, inputs, scale=2):
