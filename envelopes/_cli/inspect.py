@@ -73,7 +73,7 @@ def archive_metadata(path: Path) -> dict[str, Any]:
         **archive.schema.v2_metadata(archive.name, [archive.version]),
         "archive": str(path),
         "handler": archive.handler,
-        "batch_size": None if archive.is_workflow else archive.config.get("batchSize", 1),
+        "batch_size": archive.config.get("batchSize"),
         "workers": archive.config.get("minWorkers"),
         "formats": archive.schema.formats(),
     }

@@ -34,14 +34,15 @@ def members(path):
 
 
 def test_versions_share_a_store_and_are_replaced_only_by_force():
-    assert "give --sample-input" in succeeds("pack", "echo.py")
+    heading, *_, tried, _ = succeeds("pack", "echo.py").splitlines()
+    assert (heading, "give --sample-input" in tried) == ("echo 1.0 (archive model_store/echo.mar)", True)
     succeeds("pack", "--handler", "echo:handle", "--version", 2)
     assert "echo-2.mar holds echo 2; give another --version, or --force" in fails("pack", "echo.py", "--version", 2)
     succeeds("pack", "echo.py", "--version", 2, "--force", "--batch-size", 3)
     found = json.loads(succeeds("inspect", "model_store", "--json"))
     assert [(Path(one["archive"]).name, one["versions"], one["batch_size"]) for one in found] == [
         ("echo-2.mar", ["2"], 3),
-        ("echo.mar", ["1.0"], 1),
+        ("echo.mar", ["1.0"], None),
     ]
     before = Path("model_store/echo.mar").read_bytes()
     Path("echo.py").write_text("raise SystemExit('no')")
