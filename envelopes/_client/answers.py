@@ -21,8 +21,7 @@ from envelopes._core.datatypes import Array
 from envelopes._core.errors import RequestError, quote
 from envelopes._core.messages import Message
 from envelopes._core.tensor import Outputs, Tensor
-
-EVENT_STREAM = "text/event-stream"
+from envelopes._dialects.streams import EVENT_STREAM
 
 _START_OF_LAST_BODY = re.compile(
     rb'\{"error": "|\{\s*"code": \d+,\s*"type":|\{"id":"(?:[^"\\]|\\.){0,256}","model_name":'

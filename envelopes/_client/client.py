@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from envelopes._client.addresses import parse_address, predictions_path, server_root, v2_path
-from envelopes._client.answers import EVENT_STREAM, arrays_of, read_outputs, read_stream
+from envelopes._client.answers import arrays_of, read_outputs, read_stream
 from envelopes._client.errors import CertificateError, ClientError
 from envelopes._client.inputs import input_tensors, needs_schema, request_body
 from envelopes._client.tls import FilePath, checked_tls
@@ -16,6 +16,7 @@ from envelopes._core.datatypes import Array
 from envelopes._core.messages import EMPTY, JSON_HEADERS
 from envelopes._core.tensor import NO_PARAMETERS, Outputs, Parameters, Tensor
 from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._dialects.streams import EVENT_STREAM
 from envelopes._schema.schema import Schema
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec

@@ -18,7 +18,7 @@ from envelopes._client.input_files import open_input
 from envelopes._packing import handler_file, huggingface, model_config, onnx_files, publishing
 from envelopes._packing.errors import MissingModule, PackError
 from envelopes._packing.order import Order
-from envelopes._packing.plan import Findings, Plan
+from envelopes._packing.trial_plan import Findings, TrialPlan
 from envelopes._packing.sources import Kind, needs_more
 from envelopes._packing.stage import CONFIG_FILE, HANDLER_FILE, MODEL_CLASS_FILE, Stage
 from envelopes._packing.trial_process import TrialProcess
@@ -33,21 +33,21 @@ class _Staged(NamedTuple):
     model_file: str | None
 
 
-def pack(order: Order, trial: TrialProcess, sources: set[Path]) -> tuple[Path, Findings]:
-    """The store is touched only once all else has worked. `sources` collects what was read, even if that fails."""
+def pack(order: Order, trial: TrialProcess, paths_read: set[Path]) -> tuple[Path, Findings]:
+    """The store is touched only once all else has worked. `paths_read` is filled even if that fails."""
     publishing.replaced_by(order)
     config = model_config.ordered_config(order)
     samples = [open_input(argument) for argument in order.samples]
-    sources.update(Path(sample.label) for sample in samples)
+    paths_read.update(Path(sample.label) for sample in samples)
     with tempfile.TemporaryDirectory(prefix="envelopes-pack-") as temporary:
         scratch = Path(temporary).resolve()
-        stage = Stage(scratch / "model", order.store, sources)
+        stage = Stage(scratch / "model", order.store, paths_read)
         (stage.folder / MANIFEST).parent.mkdir(parents=True)
         staged = _staged(order, stage)
         manifest = _manifest(order, staged, has_config=bool(config))
         (stage.folder / MANIFEST).write_text(manifest, "utf-8")
         _write_settings(config, {}, stage)
-        plan = Plan(str(stage.folder), order.name, config, staged.kind, staged.details, order.verbose, samples)
+        plan = TrialPlan(str(stage.folder), order.name, config, staged.kind, staged.details, order.verbose, samples)
         try:
             findings = _tried(order, plan, trial, scratch)
         except PackError as error:
@@ -128,7 +128,7 @@ def _write_settings(config: dict[str, Any], found: dict[str, Any], stage: Stage)
         file.write_text(handler_file.with_settings(file.read_text("utf-8"), found), "utf-8")
 
 
-def _tried(order: Order, plan: Plan, trial: TrialProcess, scratch: Path) -> Findings:
+def _tried(order: Order, plan: TrialPlan, trial: TrialProcess, scratch: Path) -> Findings:
     """Requirements are installed only if something is missing here, since pip would fetch a listed torch again."""
     try:
         return trial.run(plan)

@@ -22,10 +22,10 @@ _OWN_FILES = {
 
 
 class Stage:
-    def __init__(self, folder: Path, store: Path, sources: set[Path]) -> None:
-        """`sources` collects the files and folders that are read."""
+    def __init__(self, folder: Path, store: Path, paths_read: set[Path]) -> None:
+        """`paths_read` collects the files and folders that are read."""
         self.folder = folder
-        self._sources = sources
+        self._paths_read = paths_read
         self._store = store.resolve()
         self.modules: list[str] = []  # those that came along because they are imported
 
@@ -35,7 +35,7 @@ class Stage:
         target = self.folder / name
         if name in _OWN_FILES:
             raise PackError(f"{source} has the name of a file that pack writes; {_OWN_FILES[name]}")
-        self._sources.add(source)
+        self._paths_read.add(source)
         if source.is_dir():
             for child in self._children(source):
                 self.add(child, f"{name}/{child.name}")
@@ -96,7 +96,7 @@ class Stage:
         return name.removesuffix(".py").replace("/", ".")
 
     def _children(self, folder: Path) -> list[Path]:
-        self._sources.add(folder)
+        self._paths_read.add(folder)
         return [
             child
             for child in sorted(folder.iterdir())

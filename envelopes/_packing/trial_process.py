@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from envelopes._packing.errors import MissingModule, PackError
-from envelopes._packing.plan import Findings, Plan
+from envelopes._packing.trial_plan import Findings, TrialPlan
 
 
 class TrialProcess:
@@ -46,7 +46,7 @@ class TrialProcess:
             with contextlib.suppress(OSError):
                 os.kill(running, getattr(signal, "SIGKILL", signal.SIGTERM))
 
-    def run(self, plan: Plan) -> Findings:
+    def run(self, plan: TrialPlan) -> Findings:
         self._answer_file.unlink(missing_ok=True)
         status = self._status_after(plan)
         last_words = self._log_file.read_text("utf-8", "replace").strip().rpartition("\n")[2]
@@ -78,7 +78,7 @@ class TrialProcess:
         with contextlib.suppress(BrokenPipeError), self._process:
             self._process.kill()
 
-    def _status_after(self, plan: Plan) -> int:
+    def _status_after(self, plan: TrialPlan) -> int:
         plans, reports = self._process.stdin, self._process.stdout
         assert plans is not None
         assert reports is not None

@@ -12,7 +12,6 @@ import json
 import re
 from typing import Any
 
-from envelopes._client.answers import EVENT_STREAM
 from envelopes._codecs import npy, v2
 from envelopes._codecs.csv_cells import is_number
 from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY
@@ -22,6 +21,7 @@ from envelopes._core.json_writer import text_or_base64
 from envelopes._core.media import JSON_LINES_TYPES, NPZ
 from envelopes._core.messages import Message
 from envelopes._core.tensor import Tensor
+from envelopes._dialects.streams import EVENT_STREAM
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}", re.IGNORECASE)
 _CODE = re.compile(r"[+-]?0\d")

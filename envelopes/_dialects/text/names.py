@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from envelopes._core.messages import Reply
+from envelopes._schema.schema import Schema
 
 GENERATE = "generate"
 GENERATE_STREAM = "generate_stream"
@@ -30,15 +31,18 @@ _OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found"}
 _TEI_TYPES = {429: "Overloaded", 503: "Overloaded"}
 
 
+def fits(schema: Schema, dialect: str) -> bool:
+    inputs, output = TENSORS[dialect]
+    return {spec.name for spec in schema.inputs} == {*inputs} and any(spec.name == output for spec in schema.outputs)
+
+
 def in_protocol(error: Reply, dialect: str) -> Reply:
     """`error`, which is `{"error": message}`, as the callers of `dialect` expect it."""
     if dialect not in (*_OPENAI, COHERE_RERANK, TEI_RERANK):
         return error
     said = error.json()
-    message, is_callers_fault = (
-        said.get("error", said.get("message")),
-        error.status < 500,
-    )  # TorchServe's has the latter
+    message = said.get("error", said.get("message"))  # TorchServe's own errors have the latter
+    is_callers_fault = error.status < 500
     document: object
     if dialect == COHERE_RERANK:
         document = {"message": message}

@@ -39,12 +39,7 @@ def text_paths(schemas: Mapping[str, Schema]) -> Json:
     """OpenAI's and Cohere's routes name the model in their body, so each is listed under every model that it fits."""
 
     def fitting(dialect: str) -> list[str]:
-        inputs, output = dialects.TENSORS[dialect]
-        return [
-            name
-            for name, schema in schemas.items()
-            if {spec.name for spec in schema.inputs} == {*inputs} and output in [spec.name for spec in schema.outputs]
-        ]
+        return [name for name, schema in schemas.items() if dialects.fits(schema, dialect)]
 
     paths: Json = {}
     if names := fitting(dialects.OPENAI_EMBEDDINGS):

@@ -88,7 +88,6 @@ def _json_text(body: bytearray, encoding: str | None, limit: int) -> Body:
 
 async def _only_fitting_model(plane: DataPlane, dialect: str) -> str:
     """TEI's requests never name a model, and it is optional in some others."""
-    inputs, output = names.TENSORS[dialect]
     fitting = []
     for name in plane.catalogue.names():
         servable = plane.catalogue.lookup(name)
@@ -102,9 +101,10 @@ async def _only_fitting_model(plane: DataPlane, dialect: str) -> str:
                 503, f"{servable} may be the one that is meant, and is not ready; name one in the field model"
             )
         schema = packed if packed and not servable.is_ready else await plane.engine.schema(servable)
-        if {spec.name for spec in schema.inputs} == {*inputs} and any(spec.name == output for spec in schema.outputs):
+        if names.fits(schema, dialect):
             fitting.append(name)
     if not fitting:
+        inputs, output = names.TENSORS[dialect]
         raise Refusal(404, f"the field model is missing, and no model takes {' and '.join(inputs)} and gives {output}")
     if len(fitting) > 1:
         raise Refusal(400, f"name one of the models {quote(fitting)} in the field model")

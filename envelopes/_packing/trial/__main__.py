@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from envelopes._core.errors import RequestError
 from envelopes._packing.errors import PackError
-from envelopes._packing.plan import Plan
+from envelopes._packing.trial_plan import TrialPlan
 from envelopes._packing.trial import checkpoints, exports, handlers, onnx_graphs, pretrained, torchscript
 from envelopes._packing.trial.explaining import causes_of
 from envelopes._packing.trial.workbench import Workbench
@@ -28,7 +28,7 @@ _TRIALS = {
 }
 
 
-def _answer(plan: Plan) -> dict[str, Any]:
+def _answer(plan: TrialPlan) -> dict[str, Any]:
     os.chdir(plan.folder)
     sys.path.insert(0, plan.folder)
     sys.dont_write_bytecode = True
@@ -52,7 +52,7 @@ def _answer_and_exit(line: str, answer_file: Path) -> NoReturn:
     status = 1
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        answer_file.write_text(json.dumps(_answer(Plan.from_json(line))), "ascii")
+        answer_file.write_text(json.dumps(_answer(TrialPlan.from_json(line))), "ascii")
         status = 0
     except Exception:
         traceback.print_exc()

@@ -9,7 +9,7 @@ import torch
 
 from envelopes._core.datatypes import Array
 from envelopes._core.errors import RequestError
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.passes import Passes
 from envelopes.packed._huggingface.text_task import TextTask
 
@@ -23,11 +23,11 @@ class MaskFiller(TextTask):
 
     def prepare(self, folder: Path) -> None:
         super().prepare(folder)
-        self._passes = Passes(self.model, self.tokenizer, self.max_tokens)
+        self._passes = Passes(self.model, self.tokenizer, self.max_length)
         self._passes.choose_padding(self._logits_at_mask, self.tokenizer.mask_token)
 
-    def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
-        count = options.whole_number("top_k", 1, min(_MAX_PROPOSALS, len(self.tokenizer))) or _PROPOSALS
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
+        count = parameters.whole_number("top_k", 1, min(_MAX_PROPOSALS, len(self.tokenizer))) or _PROPOSALS
 
         def best(tokens: dict[str, torch.Tensor], mask: torch.Tensor) -> torch.Tensor:
             scores, ids = self._logits_at_mask(tokens, mask).float().softmax(1).topk(count)
@@ -41,6 +41,6 @@ class MaskFiller(TextTask):
         is_masked = tokens["input_ids"] == self.tokenizer.mask_token_id
         if (is_masked.sum(1) != 1).any():
             raise RequestError(
-                f"each text must hold {self.tokenizer.mask_token} once, within its first {self.max_tokens} tokens"
+                f"each text must hold {self.tokenizer.mask_token} once, within its first {self.max_length} tokens"
             )
         return self.model(**tokens).logits[is_masked]

@@ -11,7 +11,7 @@ import torch
 from envelopes._core.datatypes import Array
 from envelopes.packed._huggingface import pictures
 from envelopes.packed._huggingface.labels import classified
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.task import Task
 
 _PICTURES_PER_PASS = 32  # bounds memory, whatever the size of a request
@@ -27,7 +27,7 @@ class ImageClassifier(Task):
     def pixels(self, picture: Any) -> Any:
         return self._processor(picture, return_tensors="pt")["pixel_values"]
 
-    def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
         elements = inputs["image"]
         logits = []
         for start in range(0, len(elements), _PICTURES_PER_PASS):

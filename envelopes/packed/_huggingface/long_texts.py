@@ -21,9 +21,9 @@ _RUNS = {r"[ \t\r\n]": " \t\r\n", "[0-9A-Za-z]": "aZ09"}
 
 
 class Shortener:
-    def __init__(self, tokenizer: Any, max_tokens: int) -> None:
+    def __init__(self, tokenizer: Any, max_length: int) -> None:
         self._tokenizer = tokenizer
-        self._enough = max_tokens + _SPARE_TOKENS
+        self._enough = max_length + _SPARE_TOKENS
         self._idle_runs = [
             re.compile(f"(?<!{kind})({kind}{{{_RUN_LENGTH}}}){kind}+")
             for kind, sample in _RUNS.items()

@@ -8,7 +8,7 @@ from typing import Any
 from envelopes._core.datatypes import Array
 from envelopes._core.results import json_tensor
 from envelopes.packed._huggingface import pictures
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.task import Task
 
 _THRESHOLD = 0.5
@@ -28,8 +28,8 @@ class ObjectDetector(Task):
             "object-detection", self.model, image_processor=processor, device=self.device
         )
 
-    def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
-        threshold = options.number("threshold", 0, 1)
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
+        threshold = parameters.number("threshold", 0, 1)
         threshold = _THRESHOLD if threshold is None else threshold
         # One at a time: pictures in one pass are padded to one size, which moves their boxes.
         found = [

@@ -38,13 +38,13 @@ _PROBE_LENGTHS = (1, 2, 7, 70)
 
 
 class Passes:
-    def __init__(self, model: Any, tokenizer: Any, max_tokens: int) -> None:
-        self._model, self._tokenizer, self._max_tokens = model, tokenizer, max_tokens
+    def __init__(self, model: Any, tokenizer: Any, max_length: int) -> None:
+        self._model, self._tokenizer, self._max_length = model, tokenizer, max_length
         self._side: str | None = None
 
     def choose_padding(self, forward: Forward, first_word: str = "The") -> None:
         texts = [" ".join([first_word, *(_PROBE_WORDS * 5)[:length]]) for length in _PROBE_LENGTHS]
-        encoded = self._tokenizer(texts, truncation=True, max_length=self._max_tokens)
+        encoded = self._tokenizer(texts, truncation=True, max_length=self._max_length)
         tolerance = _TOLERANCES.get(self._model.dtype, _FULL_PRECISION_TOLERANCE)
         with torch.inference_mode():
             alone = torch.cat([self._pass(forward, encoded, [row], None) for row in range(len(texts))])
@@ -66,7 +66,7 @@ class Passes:
         counts: list[int] = []
         for start in range(0, len(columns[0]), _TEXTS_PER_ENCODING):
             parts = [column[start : start + _TEXTS_PER_ENCODING] for column in columns]
-            encoded = self._tokenizer(*parts, truncation=truncation, max_length=self._max_tokens)
+            encoded = self._tokenizer(*parts, truncation=truncation, max_length=self._max_length)
             counts += map(len, encoded["input_ids"])
             if not all(encoded["input_ids"]):
                 raise RequestError("input 'text' holds a text with no tokens")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 
 PARAMETER_NAMES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
@@ -17,9 +17,9 @@ class Penalties(NamedTuple):
     presence: float  # OpenAI's: taken off once, if the answer holds it at all
 
     @classmethod
-    def asked_for(cls, options: Options) -> Penalties:
-        frequency, presence = (options.number(name, -2, 2) or 0 for name in PARAMETER_NAMES[1:])
-        return cls(options.number("repetition_penalty", 0.01, 100), frequency, presence)
+    def asked_for(cls, parameters: TaskParameters) -> Penalties:
+        frequency, presence = (parameters.number(name, -2, 2) or 0 for name in PARAMETER_NAMES[1:])
+        return cls(parameters.number("repetition_penalty", 0.01, 100), frequency, presence)
 
     def applied(self, answer_ids: list[int], scores: torch.Tensor) -> torch.Tensor:
         if not answer_ids or not (self.frequency or self.presence):

@@ -14,7 +14,7 @@ import torch
 
 from envelopes._core.datatypes import Array
 from envelopes._core.errors import ConfigError, RequestError
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.passes import Passes
 from envelopes.packed._huggingface.text_task import TextTask, paired, whole_texts
 
@@ -42,12 +42,12 @@ class QuestionAnswerer(TextTask):
         if not self.tokenizer.is_fast:
             raise ConfigError("question answering needs a fast tokenizer, which tells where in the text a token lies")
         self.tokenizer.truncation_side = "right"
-        self._passes = Passes(self.model, self.tokenizer, self.max_tokens)
+        self._passes = Passes(self.model, self.tokenizer, self.max_length)
         self._passes.choose_padding(self._logits)
 
-    def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
-        longest = options.whole_number("max_answer_len", 1, self.max_tokens) or _ANSWER_TOKENS
-        may_decline = bool(options.switch("handle_impossible_answer"))
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
+        longest = parameters.whole_number("max_answer_len", 1, self.max_length) or _ANSWER_TOKENS
+        may_decline = bool(parameters.switch("handle_impossible_answer"))
         questions, contexts = paired(
             {"question": self._questions(inputs), "context": whole_texts(inputs, "context")},
         )
@@ -64,7 +64,7 @@ class QuestionAnswerer(TextTask):
 
     def _questions(self, inputs: dict[str, Array]) -> list[str]:
         """Every window repeats the question, and must leave the context more room than the windows' overlap."""
-        questions, most = self.starts_of(inputs, "question"), self.max_tokens // 2
+        questions, most = self.starts_of(inputs, "question"), self.max_length // 2
         for index, question in enumerate(questions):
             if not question.strip() or len(self.tokenizer.tokenize(question)) > most:
                 raise RequestError(f"input 'question': element {index} must be a question of 1 to {most} tokens")
@@ -75,8 +75,8 @@ class QuestionAnswerer(TextTask):
             questions,
             contexts,
             truncation="only_second",
-            max_length=self.max_tokens,
-            stride=self.max_tokens // 4,
+            max_length=self.max_length,
+            stride=self.max_length // 4,
             return_overflowing_tokens=True,
             return_offsets_mapping=True,
         )
@@ -101,6 +101,6 @@ class QuestionAnswerer(TextTask):
         """[windows, max_tokens, 2], with each window's own tokens first, wherever its padding was."""
         result = self.model(**tokens)
         logits = torch.stack([result.start_logits, result.end_logits], 2)
-        aligned = logits.new_zeros(len(logits), self.max_tokens, 2)
-        aligned[torch.arange(self.max_tokens, device=mask.device) < mask.sum(1, keepdim=True)] = logits[mask]
+        aligned = logits.new_zeros(len(logits), self.max_length, 2)
+        aligned[torch.arange(self.max_length, device=mask.device) < mask.sum(1, keepdim=True)] = logits[mask]
         return aligned

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from envelopes._core.datatypes import Array
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.sentence_files import check_cross_encoder
 from envelopes.packed._huggingface.text_classification import TextClassifier
 
@@ -20,7 +20,7 @@ class Reranker(TextClassifier):
         check_cross_encoder(folder)
         super().prepare(folder)
 
-    def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
         """Training marks many of them as regressions, but a relevance is from 0 to 1 whatever the loss was."""
-        outputs = super().answer(inputs, options)
+        outputs = super().answer(inputs, parameters)
         return {**outputs, "score": outputs["logits"][:, 0].sigmoid()}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from envelopes._core.errors import RequestError
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 
 PARAMETER_NAMES = ("temperature", "top_p", "top_k", "seed", "do_sample")
 
@@ -22,12 +22,12 @@ class Sampling(NamedTuple):
     seed: int | None
 
     @classmethod
-    def asked_for(cls, options: Options) -> Sampling | None:
+    def asked_for(cls, parameters: TaskParameters) -> Sampling | None:
         """None stands for the likeliest token each time. The model's own preferences for sampling play no part."""
-        temperature, top_p = options.number("temperature", 0, _MAX_TEMPERATURE), options.number("top_p", 0, 1)
-        top_k = options.whole_number("top_k", -1, 2**31 - 1)  # vLLM's clients say "all" with -1
-        seed = options.whole_number("seed", -(2**63), 2**64 - 1)
-        do_sample = options.switch("do_sample")
+        temperature, top_p = parameters.number("temperature", 0, _MAX_TEMPERATURE), parameters.number("top_p", 0, 1)
+        top_k = parameters.whole_number("top_k", -1, 2**31 - 1)  # vLLM's clients say "all" with -1
+        seed = parameters.whole_number("seed", -(2**63), 2**64 - 1)
+        do_sample = parameters.switch("do_sample")
         if do_sample is False or (temperature is not None and temperature < _GREEDY_BELOW):
             if do_sample and temperature is not None:
                 raise RequestError("parameter do_sample is true, but a temperature of 0 leaves nothing to sample")

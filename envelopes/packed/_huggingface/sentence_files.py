@@ -43,7 +43,7 @@ class Step(NamedTuple):
 class Embedding(NamedTuple):
     pooling: list[str]  # keys of `POOLINGS`, whose results are joined in this order
     later_steps: list[Step]  # each a Dense or a Normalize
-    max_tokens: int | None
+    max_length: int | None
     lower_case: bool
     default_prompt: str
     pools_the_prompt: bool = True
@@ -68,7 +68,7 @@ def read_embedding(folder: Path) -> Embedding:
     return Embedding(
         pooling=_pooling_modes(steps[1].settings),
         later_steps=steps[2:],
-        max_tokens=tokenizer.get("model_max_length") or transformer.get("max_seq_length"),
+        max_length=tokenizer.get("model_max_length") or transformer.get("max_seq_length"),
         lower_case=bool(transformer.get("do_lower_case")),
         default_prompt=read_prompts(folder).get(general.get("default_prompt_name"), ""),
         pools_the_prompt=steps[1].settings.get("include_prompt", True),

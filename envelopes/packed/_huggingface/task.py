@@ -13,7 +13,7 @@ import torch
 from envelopes._core.datatypes import Array
 from envelopes._core.errors import ConfigError, RequestError, quote
 from envelopes._worker.tensor_handler import TensorHandler
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 
 OFFLINE: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
@@ -59,16 +59,16 @@ class Task(TensorHandler):
         """Loads what the task needs beside `self.model`."""
 
     @abstractmethod
-    def answer(self, inputs: dict[str, Array], options: Options) -> Any:
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> Any:
         """The outputs, for inputs that are flat and not empty."""
 
     def predict(self, inputs: dict[str, Array], parameters: dict[str, Any]) -> Any:
         for name, elements in inputs.items():
             if not elements.size:
                 raise RequestError(f"input {name!r} has no elements")
-        options = Options(parameters, self.parameter_names)
+        checked = TaskParameters(parameters, self.parameter_names)
         with torch.inference_mode():
-            return self.answer({name: elements.ravel() for name, elements in inputs.items()}, options)
+            return self.answer({name: elements.ravel() for name, elements in inputs.items()}, checked)
 
     def _loaded_model(self, folder: Path) -> Any:
         import transformers

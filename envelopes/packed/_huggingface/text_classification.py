@@ -12,7 +12,7 @@ from envelopes._core.errors import RequestError
 from envelopes._dialects.notes import PROMPT_TOKENS
 from envelopes.packed._huggingface import zero_shot
 from envelopes.packed._huggingface.labels import classified
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.passes import Passes
 from envelopes.packed._huggingface.text_task import TextTask, paired
 
@@ -22,18 +22,18 @@ class TextClassifier(TextTask):
 
     def prepare(self, folder: Path) -> None:
         super().prepare(folder)
-        self.passes = Passes(self.model, self.tokenizer, self.max_tokens)
+        self.passes = Passes(self.model, self.tokenizer, self.max_length)
         self.passes.choose_padding(self.logits)
         if zero_shot.entailment_class(self.model.config.id2label) is not None:
             self.parameter_names = zero_shot.PARAMETER_NAMES
 
-    def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
         names: list[str] = [name for name in ("text", "text_pair") if name in inputs]
         columns = {name: self.starts_of(inputs, name) for name in names}
-        if zero_shot.is_asked_for(options):
+        if zero_shot.is_asked_for(parameters):
             if "text_pair" in columns:
                 raise RequestError("parameter candidate_labels needs a model that was packed without 'text_pair'")
-            return zero_shot.answer(self, columns["text"], options)
+            return zero_shot.answer(self, columns["text"], parameters)
         logits, counts = self.passes.run_texts(
             self.logits, *(paired(columns) if len(columns) > 1 else columns.values())
         )

@@ -13,7 +13,7 @@ from envelopes._core.datatypes import Array
 from envelopes._core.errors import RequestError, quote
 from envelopes._dialects.notes import PROMPT_TOKENS
 from envelopes.packed import _texts
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.passes import Passes
 from envelopes.packed._huggingface.pooling import POOLINGS
 from envelopes.packed._huggingface.sentence_files import Embedding, Step, read_embedding, read_prompts, read_settings
@@ -39,7 +39,7 @@ class TextEmbedder(TextTask):
         if self.embedding.lower_case and self.tokenizer.is_fast:
             _add_lower_casing(self.tokenizer.backend_tokenizer)
         self._later_steps = [_dense(step) if step.kind == "Dense" else normalize for step in self.embedding.later_steps]
-        self._passes = Passes(self.model, self.tokenizer, self.max_tokens)
+        self._passes = Passes(self.model, self.tokenizer, self.max_length)
         self._passes.choose_padding(self._pooled)
         self._width = self._embedded(["a"], "")[0].shape[1]
 
@@ -48,24 +48,24 @@ class TextEmbedder(TextTask):
 
     def token_limit(self) -> int:
         """The length that the model was saved with overrules its tokenizer's. A table of positions overrules both."""
-        if not (saved := self.embedding.max_tokens):
+        if not (saved := self.embedding.max_length):
             return super().token_limit()
         tables = [name for name, module in self.model.named_modules() if isinstance(module, torch.nn.Embedding)]
         has_table = any("position" in name or name.endswith("wpe") for name in tables)
         return min(saved, self.positions()) if has_table and self.positions() > 0 else saved
 
-    def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
-        width = options.whole_number("truncate_dim", 1, self._width) or self.embedding.truncate_dim
-        to_length_one = options.switch("normalize_embeddings")
-        embeddings, counts = self._embedded(_texts.decoded("text", inputs["text"]), self._prompt(options))
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
+        width = parameters.whole_number("truncate_dim", 1, self._width) or self.embedding.truncate_dim
+        to_length_one = parameters.switch("normalize_embeddings")
+        embeddings, counts = self._embedded(_texts.decoded("text", inputs["text"]), self._prompt(parameters))
         embeddings = embeddings[:, :width]
         return {"embedding": normalize(embeddings) if to_length_one else embeddings.contiguous(), PROMPT_TOKENS: counts}
 
     def prompted(self, prompt: str, text: str) -> str:
         return prompt + text
 
-    def _prompt(self, options: Options) -> str:
-        prompt, name = (options.text(key, _MAX_PROMPT_CHARACTERS) for key in ("prompt", "prompt_name"))
+    def _prompt(self, parameters: TaskParameters) -> str:
+        prompt, name = (parameters.text(key, _MAX_PROMPT_CHARACTERS) for key in ("prompt", "prompt_name"))
         if name is None:
             return self.embedding.default_prompt if prompt is None else prompt
         if prompt is not None:
@@ -88,7 +88,7 @@ class TextEmbedder(TextTask):
         """Some models read their prompt, but leave its tokens out of the pooling."""
         if not prompt or self.embedding.pools_the_prompt:
             return 0
-        ids = self.tokenizer(prompt, truncation=True, max_length=self.max_tokens)["input_ids"]
+        ids = self.tokenizer(prompt, truncation=True, max_length=self.max_length)["input_ids"]
         return len(ids) - bool(ids and ids[-1] in self.tokenizer.all_special_ids)
 
     def _pooled(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor, left_out: int = 0) -> torch.Tensor:
@@ -111,7 +111,7 @@ class RecipeEmbedder(TextEmbedder):
         return Embedding(recipe["pooling"], later_steps, recipe["max_tokens"], False, recipe["prompt"])
 
     def token_limit(self) -> int:
-        return self.least_limit(self.embedding.max_tokens or 0)
+        return self.least_limit(self.embedding.max_length or 0)
 
     def prompted(self, prompt: str, text: str) -> str:
         text = (prompt + text).strip()

@@ -19,7 +19,7 @@ from envelopes._core.errors import RequestError
 from envelopes._dialects.notes import COMPLETION_TOKENS, FINISH_REASON, PROMPT_TOKENS
 from envelopes.packed._huggingface import chat, penalties, sampling
 from envelopes.packed._huggingface.continuation import Continuation
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.penalties import Penalties
 from envelopes.packed._huggingface.sampling import Sampler, Sampling
 from envelopes.packed._huggingface.text_task import TextTask
@@ -52,32 +52,32 @@ class TextGenerator(TextTask):
     gains_from_sharing = False
 
     def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> str:
-        return chat.prompt_for(self.tokenizer, messages, self.max_tokens)
+        return chat.prompt_for(self.tokenizer, messages, self.max_length)
 
-    def answer(self, inputs: dict[str, Array], options: Options) -> Iterator[dict[str, Any]]:
-        return self._streamed(self._prompts(inputs, options))  # every prompt is checked before the first piece
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> Iterator[dict[str, Any]]:
+        return self._streamed(self._prompts(inputs, parameters))  # every prompt is checked before the first piece
 
-    def _prompts(self, inputs: dict[str, Array], options: Options) -> list[_Prompt]:
-        is_chat = options.switch("add_special_tokens") is False  # a chat template has written them already
-        wanted = self._wanted_tokens(options) or (_NEW_CHAT_TOKENS if is_chat else _NEW_TOKENS)
-        how = Sampling.asked_for(options), Penalties.asked_for(options)
-        stops = options.texts("stop", _MAX_STOPS, _MAX_STOP_CHARACTERS)
+    def _prompts(self, inputs: dict[str, Array], parameters: TaskParameters) -> list[_Prompt]:
+        is_chat = parameters.switch("add_special_tokens") is False  # a chat template has written them already
+        wanted = self._wanted_tokens(parameters) or (_NEW_CHAT_TOKENS if is_chat else _NEW_TOKENS)
+        how = Sampling.asked_for(parameters), Penalties.asked_for(parameters)
+        stops = parameters.texts("stop", _MAX_STOPS, _MAX_STOP_CHARACTERS)
         prompts = []
         for index, text in enumerate(self.starts_of(inputs, "text")):
             ids = self.tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"]
-            if not 0 < len(ids) < self.max_tokens:
+            if not 0 < len(ids) < self.max_length:
                 raise RequestError(
                     f"input 'text': element {index} has {'too many' if ids else 'no'} tokens; "
-                    f"the model's context takes a prompt of 1 to {self.max_tokens - 1}"
+                    f"the model's context takes a prompt of 1 to {self.max_length - 1}"
                 )
-            room = self.max_tokens - (0 if self.model.config.is_encoder_decoder else len(ids))
+            room = self.max_length - (0 if self.model.config.is_encoder_decoder else len(ids))
             prompts.append(_Prompt(ids, min(wanted, room), *how, Continuation(self.tokenizer, stops)))
         return prompts
 
-    def _wanted_tokens(self, options: Options) -> int | None:
+    def _wanted_tokens(self, parameters: TaskParameters) -> int | None:
         """transformers and OpenAI have different names for it."""
-        most = max(self.max_tokens, _LEAST_TOKEN_LIMIT)
-        given = {options.whole_number(name, 1, most) for name in ("max_new_tokens", "max_tokens")} - {None}
+        most = max(self.max_length, _LEAST_TOKEN_LIMIT)
+        given = {parameters.whole_number(name, 1, most) for name in ("max_new_tokens", "max_tokens")} - {None}
         if len(given) > 1:
             raise RequestError("the parameters max_new_tokens and max_tokens differ; give one of them")
         return given.pop() if given else None

@@ -23,8 +23,8 @@ class TextTask(Task):
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(str(folder), **OFFLINE)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
             raise ConfigError("the model has no tokenizer files; save them with tokenizer.save_pretrained")
-        self.max_tokens = self.token_limit()
-        self.shortened = Shortener(self.tokenizer, self.max_tokens)
+        self.max_length = self.token_limit()
+        self.shortened = Shortener(self.tokenizer, self.max_length)
 
     def token_limit(self) -> int:
         return self.least_limit()

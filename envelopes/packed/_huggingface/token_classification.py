@@ -8,7 +8,7 @@ from typing import Any
 from envelopes._core.datatypes import Array
 from envelopes._core.errors import RequestError, quote
 from envelopes._core.results import json_tensor
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.text_task import TextTask, whole_texts
 
 _STRATEGIES = ("simple", "first", "average", "max")
@@ -24,26 +24,26 @@ class TokenClassifier(TextTask):
 
         super().prepare(folder)
         tokenizer = self.tokenizer
-        tokenizer.model_max_length = self.max_tokens  # the pipeline's windows are of this length
+        tokenizer.model_max_length = self.max_length  # the pipeline's windows are of this length
         # The pipeline pads a text's last window. Texts never share a pass, so that depends on no neighbour.
         tokenizer.padding_side = tokenizer.truncation_side = "right"
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
         # Only a fast tokenizer tells where in the text a token lies, which joining the windows takes.
-        windows: dict[str, Any] = {"stride": self.max_tokens // 4} if tokenizer.is_fast else {}
+        windows: dict[str, Any] = {"stride": self.max_length // 4} if tokenizer.is_fast else {}
         self._pipeline: Any = transformers.pipeline(
             "token-classification", self.model, tokenizer=tokenizer, device=self.device, **windows
         )
 
-    def answer(self, inputs: dict[str, Array], options: Options) -> dict[str, Any]:
-        strategy = options.text("aggregation_strategy", 100) or "simple"
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
+        strategy = parameters.text("aggregation_strategy", 100) or "simple"
         known = _STRATEGIES if self.tokenizer.is_fast else _STRATEGIES[:1]
         if strategy not in known:
             raise RequestError(
                 f"parameter aggregation_strategy must be one of {', '.join(known)}, not {quote(strategy)}"
             )
         texts = whole_texts(inputs, "text")
-        if not self.tokenizer.is_fast and max(map(len, self.tokenizer(texts)["input_ids"])) > self.max_tokens:
-            raise RequestError(f"input 'text' holds a text of more than {self.max_tokens} tokens; send it in parts")
+        if not self.tokenizer.is_fast and max(map(len, self.tokenizer(texts)["input_ids"])) > self.max_length:
+            raise RequestError(f"input 'text' holds a text of more than {self.max_length} tokens; send it in parts")
         found: list[Any] = [
             self._pipeline(text, aggregation_strategy=strategy) if self._has_tokens(text) else [] for text in texts
         ]

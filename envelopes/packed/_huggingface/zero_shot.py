@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from envelopes._core.errors import RequestError, quote
-from envelopes.packed._huggingface.options import Options
+from envelopes.packed._huggingface.parameters import TaskParameters
 
 if TYPE_CHECKING:
     from envelopes.packed._huggingface.text_classification import TextClassifier
@@ -30,18 +30,18 @@ def entailment_class(id2label: Mapping[Any, Any]) -> int | None:
     return _class_named("entail", id2label) if len(id2label) > 1 else None
 
 
-def is_asked_for(options: Options) -> bool:
-    return "candidate_labels" in options or "hypothesis_template" in options or bool(options.switch("multi_label"))
+def is_asked_for(parameters: TaskParameters) -> bool:
+    return "candidate_labels" in parameters or "hypothesis_template" in parameters or bool(parameters.switch("multi_label"))
 
 
-def answer(classifier: TextClassifier, texts: list[str], options: Options) -> dict[str, Any]:
-    labels = options.texts("candidate_labels", _MAX_LABELS, _MAX_CHARACTERS, separator=",")
+def answer(classifier: TextClassifier, texts: list[str], parameters: TaskParameters) -> dict[str, Any]:
+    labels = parameters.texts("candidate_labels", _MAX_LABELS, _MAX_CHARACTERS, separator=",")
     if not labels:
         raise RequestError("parameter candidate_labels must name at least one label")
     if len(texts) * len(labels) > _MAX_PAIRS:
         raise RequestError(f"{len(texts):,} texts and {len(labels)} labels make more than {_MAX_PAIRS:,} pairs")
-    are_independent = options.switch("multi_label") or len(labels) == 1
-    hypotheses = _hypotheses(classifier, labels, options)
+    are_independent = parameters.switch("multi_label") or len(labels) == 1
+    hypotheses = _hypotheses(classifier, labels, parameters)
     premises = [text for text in texts for _ in labels]
     logits, _ = classifier.passes.run_texts(
         classifier.logits, premises, hypotheses * len(texts), truncation="only_first"
@@ -59,13 +59,13 @@ def answer(classifier: TextClassifier, texts: list[str], options: Options) -> di
     }
 
 
-def _hypotheses(classifier: TextClassifier, labels: list[str], options: Options) -> list[str]:
-    template = options.text("hypothesis_template", _MAX_CHARACTERS)
+def _hypotheses(classifier: TextClassifier, labels: list[str], parameters: TaskParameters) -> list[str]:
+    template = parameters.text("hypothesis_template", _MAX_CHARACTERS)
     template = _TEMPLATE if template is None else template
     if template.count("{}") != 1:
         raise RequestError(f"parameter hypothesis_template must hold {{}} once, for the label, as in {_TEMPLATE!r}")
     hypotheses = [template.replace("{}", label) for label in labels]
-    room = classifier.max_tokens - classifier.tokenizer.num_special_tokens_to_add(pair=True)
+    room = classifier.max_length - classifier.tokenizer.num_special_tokens_to_add(pair=True)
     for label, ids in zip(labels, classifier.tokenizer(hypotheses, add_special_tokens=False)["input_ids"]):
         if len(ids) >= room:
             raise RequestError(f"the label {quote(label)} and its template leave the model no room for the text")

@@ -44,7 +44,7 @@ _CHANGE_THE_ANSWER = {
 _LONGEST_NAME = 40
 
 
-class Options:
+class TaskParameters:
     """The parameters that a task takes. A null is a parameter that was not given."""
 
     def __init__(self, parameters: Mapping[str, Any], taken: Sequence[str]) -> None:

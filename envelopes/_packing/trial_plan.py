@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from envelopes._client.input_files import InputFile
 
 
-class Plan(NamedTuple):
+class TrialPlan(NamedTuple):
     folder: str
     name: str
     config: dict[str, Any]  # as the user gave it
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
         return json.dumps({**self._asdict(), "samples": samples}, skipkeys=True, default=str)
 
     @classmethod
-    def from_json(cls, text: str) -> Plan:
+    def from_json(cls, text: str) -> TrialPlan:
         fields = json.loads(text)
         samples = [
             InputFile(label, name, kind, base64.b64decode(body)) for label, name, kind, body in fields["samples"]
