@@ -45,7 +45,7 @@ def test_models_and_embeddings(sdk):
     response = sdk.embeddings.create(model="embedder", input=["a b", "ø"])
     np.testing.assert_array_equal([one.embedding for one in response.data], Embedder.vectors([b"a b", "ø".encode()]))
     assert response.usage.prompt_tokens == 3
-    with pytest.raises(openai.NotFoundError, match="absent") as refusal:
+    with pytest.raises(openai.NotFoundError, match=r"absent.*the models are \['embedder'") as refusal:
         sdk.embeddings.create(model="absent", input="x")
     assert refusal.value.code == "model_not_found"
 
@@ -142,7 +142,7 @@ def test_a_slow_reader_holds_back_its_own_stream_and_no_other_call_of_an_async_w
 def test_the_manuals_examples(text_server, capsys):
     for code in blocks("docs/text.md", "python"):
         exec(code.replace("http://127.0.0.1:8080", text_server.url), {})
-    assert capsys.readouterr().out.endswith("CAPITAL OF FRANCE? ONCE UPON A TIME ")
+    assert capsys.readouterr().out.endswith("CAPITAL OF FRANCE? 0\nONCE UPON A TIME ")
 
 
 def test_json_that_inflates_past_the_routes_limit_is_not_parsed(tmp_path):

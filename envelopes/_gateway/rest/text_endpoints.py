@@ -38,7 +38,13 @@ async def named_in_body(dialect: str, plane: DataPlane, request: HttpRequest, re
     name = _model_field(inference, request.headers.get("content-encoding"), plane.max_bytes)
     if name is not None and type(name) is not str:
         raise Refusal(400, "model must be a string")
-    return await _infer(plane, record, name or await _only_fitting_model(plane, dialect), "", inference)
+    try:
+        return await _infer(plane, record, name or await _only_fitting_model(plane, dialect), "", inference)
+    except Refusal as refusal:
+        if refusal.status != 404:
+            raise
+        # These clients are used to sending a hub's id, which is not the name that the model is served under.
+        raise Refusal(404, f"{refusal}; the models are {quote(plane.catalogue.names())}") from None
 
 
 async def model_list(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
