@@ -18,9 +18,9 @@ from envelopes._client.input_files import open_input
 from envelopes._packing import handler_file, huggingface, model_config, onnx_files, publishing
 from envelopes._packing.errors import MissingModule, PackError
 from envelopes._packing.order import Order
-from envelopes._packing.trial_plan import Findings, TrialPlan
 from envelopes._packing.sources import Kind, needs_more
 from envelopes._packing.stage import CONFIG_FILE, HANDLER_FILE, MODEL_CLASS_FILE, Stage
+from envelopes._packing.trial_plan import Findings, TrialPlan
 from envelopes._packing.trial_process import TrialProcess
 
 _SUFFIXES = {Kind.EXPORT: ".pt2", Kind.TORCHSCRIPT: ".pt", Kind.ONNX: ".onnx"}  # which the loaders go by

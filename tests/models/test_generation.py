@@ -20,6 +20,7 @@ from envelopes.packed._huggingface.text_generation import TextGenerator
 from envelopes.testing import LocalModel
 
 SAMPLED = {"temperature": 2, "seed": 1, "max_tokens": 40}
+NGRAMS = "no_repeat_ngram_size"
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
     "<{{ m.role }}>{{ m.content }}{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -129,6 +130,20 @@ def test_the_end_token_finishes_an_answer(gpt, tmp_path):
     assert [completed(ending, "dull", temperature=0, max_tokens=most)[1:] for most in (1, 9)] == [("stop", 4, 1)] * 2
 
 
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [("min_length", "min_length"), ("min_length", "min_tokens"), ("min_new_tokens", "min_length"), (NGRAMS, NGRAMS)],
+)
+def test_a_rule_of_the_models_own_is_switched_off_by_0(gpt, tmp_path, rule, name):
+    first = gpt.model(**gpt.tokenizer("dull", return_tensors="pt")).logits[0, -1].argmax()
+    saved_rule, end = ({rule: 1}, 0) if rule == NGRAMS else ({rule: 20}, int(first))
+    shutil.copytree(gpt.folder, tmp_path, dirs_exist_ok=True)
+    transformers.GenerationConfig(eos_token_id=end, **saved_rule).save_pretrained(tmp_path)
+    handler = served(tmp_path, "text-generation")
+    with_rule, without = (handler.infer({"text": ["dull"]}, how)["generated_text"][0] for how in ({}, {name: 0}))
+    assert with_rule != without == gpt.directly("dull", max_new_tokens=64, eos_token_id=end).encode()
+
+
 def test_a_stream_is_the_whole_answers_in_pieces(gpt):
     body = asked(gpt, "openai-completions", prompt=["dull", "fine"], stream=True, **SAMPLED).body
     choices = [json.loads(line[5:])["choices"][0] for line in body.split(b"\n") if line.startswith(b"data: {")]
@@ -188,6 +203,9 @@ def test_a_chat_gets_only_the_special_tokens_that_its_template_writes(tmp_path):
         ("a", {"stop": ""}, "stop must be"),
         ("a", {"num_beams": 4}, "'num_beams' is not supported"),
         ("a", {"temprature": 1}, "'temprature' is not supported"),
+        ("a", {"temp": 1}, "'temp' is not supported"),
+        ("a", {"max_output_tokens": 1}, "'max_output_tokens' is not supported"),
+        ("a", {"exclude_input_in_output": False}, "'exclude_input_in_output' is not supported"),
     ],
 )
 def test_bad_input_is_refused(gpt, text, parameters, cause):

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 from envelopes._core.errors import RequestError
 from envelopes._packing.errors import PackError
-from envelopes._packing.trial_plan import TrialPlan
 from envelopes._packing.trial import checkpoints, exports, handlers, onnx_graphs, pretrained, torchscript
 from envelopes._packing.trial.explaining import causes_of
 from envelopes._packing.trial.workbench import Workbench
+from envelopes._packing.trial_plan import TrialPlan
 
 _TRIALS = {
     "export": exports.try_out,

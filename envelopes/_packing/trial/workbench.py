@@ -22,9 +22,9 @@ from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._dialects.streams import V2_PIECES, read_pieces
 from envelopes._packing import handler_file
 from envelopes._packing.errors import PackError
-from envelopes._packing.trial_plan import Findings, TrialPlan
 from envelopes._packing.stage import HANDLER_FILE
 from envelopes._packing.trial.explaining import MAX_REASON, explained
+from envelopes._packing.trial_plan import Findings, TrialPlan
 from envelopes._schema.schema import ARCHIVE_FILE, Schema
 from envelopes._worker.hosting import host_archive
 

@@ -2,7 +2,8 @@
 
 Callers and proxies also use parameters for ends of their own, such as a priority or a trace id, so a name that a task
 does not know cannot simply be refused. It is refused if the caller evidently expects another answer from it: when it is
-an option of transformers, sentence-transformers or a text protocol, or looks like a slip for one that the task takes.
+an option of transformers, sentence-transformers or a text protocol, or is a slip for, or the start of, one that the
+task takes.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ _IDLE_VALUES: dict[str, Any] = {
     **dict.fromkeys(("do_sample", "echo", "return_full_text", "details", "ignore_eos"), False),
     **dict.fromkeys(("multi_label", "return_timestamps", "return_all_scores", "handle_impossible_answer"), False),
     **{"aggregation_strategy": "simple", "precision": "float32", "truncation": True, "skip_special_tokens": True},
+    "exclude_input_in_output": True,
 }
 _CHANGE_THE_ANSWER = {
     *_IDLE_VALUES,
@@ -40,8 +42,10 @@ _CHANGE_THE_ANSWER = {
     *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "clean_up_tokenization_spaces", "adapter_id"),
     *("json_schema", "guided_json", "guided_regex", "guided_choice", "chat_template", "random_seed", "beam_width"),
     *("output_value", "max_seq_len", "max_question_len", "align_to_words", "initial_prompt", "stride_length_s"),
+    *("max_output_tokens", "max_gen_len", "max_len", "n_predict", "num_predict", "repeat_penalty", "system_prompt"),
+    *("labels", "input_type", "instruction", "output_dimension", "score_threshold", "min_score", "confidence"),
 }
-_LONGEST_NAME = 40
+_SHORTEST_ABBREVIATION, _LONGEST_NAME = 4, 40
 
 
 class TaskParameters:
@@ -117,5 +121,7 @@ def _expects_another_answer(name: str, value: Any, taken: Sequence[str]) -> bool
     if name in _IDLE_VALUES:
         return bool(value != _IDLE_VALUES[name])
     if name in _CHANGE_THE_ANSWER:
+        return True
+    if len(name) >= _SHORTEST_ABBREVIATION and any(one.startswith(name.lower()) for one in taken):
         return True
     return len(name) <= _LONGEST_NAME and bool(difflib.get_close_matches(name.lower(), taken, 1, cutoff=0.85))

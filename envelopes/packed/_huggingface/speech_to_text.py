@@ -62,7 +62,12 @@ class WhisperTranscriber(_Transcriber):
     def pipeline_arguments(self, parameters: TaskParameters, is_long: bool) -> dict[str, Any]:
         # The pipeline's own defaults are five beams, and fewer tokens than 30 seconds of some languages take.
         length = {"max_new_tokens": None, "max_length": self.model.config.max_target_positions}
-        generation: dict[str, Any] = {"num_beams": 1, "do_sample": False, **length, **self._language_and_task(parameters)}
+        generation: dict[str, Any] = {
+            "num_beams": 1,
+            "do_sample": False,
+            **length,
+            **self._language_and_task(parameters),
+        }
         if prompt := (parameters.text("prompt", _MAX_PROMPT_CHARACTERS) or "").strip():
             generation["prompt_ids"] = self._prompt_ids(prompt)
         return {"return_timestamps": is_long, "generate_kwargs": generation}

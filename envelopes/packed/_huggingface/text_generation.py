@@ -32,6 +32,11 @@ _ONE_TOKEN_AT_A_TIME = {
     **{"do_sample": False, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1},
     **dict.fromkeys(("penalty_alpha", "dola_layers", "prompt_lookup_num_tokens", "max_time", "stop_strings")),
 }
+# It may also set these rules, which a request cannot set, but may switch off with 0 under any of these names.
+_SAVED_RULES = {
+    **dict.fromkeys(("min_length", "min_new_tokens", "min_tokens"), ("min_length", "min_new_tokens")),
+    "no_repeat_ngram_size": ("no_repeat_ngram_size",),
+}
 
 
 class _Prompt(NamedTuple):
@@ -39,6 +44,7 @@ class _Prompt(NamedTuple):
     most_new_tokens: int
     sampling: Sampling | None
     penalties: Penalties
+    rules_off: list[str]
     continuation: Continuation
 
 
@@ -60,7 +66,8 @@ class TextGenerator(TextTask):
     def _prompts(self, inputs: dict[str, Array], parameters: TaskParameters) -> list[_Prompt]:
         is_chat = parameters.switch("add_special_tokens") is False  # a chat template has written them already
         wanted = self._wanted_tokens(parameters) or (_NEW_CHAT_TOKENS if is_chat else _NEW_TOKENS)
-        how = Sampling.asked_for(parameters), Penalties.asked_for(parameters)
+        rules_off = [rule for name, rules in _SAVED_RULES.items() if name in parameters for rule in rules]
+        how = Sampling.asked_for(parameters), Penalties.asked_for(parameters), rules_off
         stops = parameters.texts("stop", _MAX_STOPS, _MAX_STOP_CHARACTERS)
         prompts = []
         for index, text in enumerate(self.starts_of(inputs, "text")):
@@ -112,6 +119,7 @@ class TextGenerator(TextTask):
                 stopping_criteria=transformers.StoppingCriteriaList([ends]),
                 **_ONE_TOKEN_AT_A_TIME,
                 **repetition,
+                **dict.fromkeys(prompt.rules_off, 0),
             )
         continuation.finish()
 

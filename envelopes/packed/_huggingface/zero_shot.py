@@ -31,7 +31,11 @@ def entailment_class(id2label: Mapping[Any, Any]) -> int | None:
 
 
 def is_asked_for(parameters: TaskParameters) -> bool:
-    return "candidate_labels" in parameters or "hypothesis_template" in parameters or bool(parameters.switch("multi_label"))
+    return (
+        "candidate_labels" in parameters
+        or "hypothesis_template" in parameters
+        or bool(parameters.switch("multi_label"))
+    )
 
 
 def answer(classifier: TextClassifier, texts: list[str], parameters: TaskParameters) -> dict[str, Any]:
