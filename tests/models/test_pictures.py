@@ -78,12 +78,13 @@ def test_a_picture_is_read_as_a_viewer_shows_it(vision, image, format, options, 
     [
         (b"\xff\x00", "element 1 is not an image"),
         (b"aGVsbG8=", "mark base64"),
+        (b"https://example.com/cat", "not its name or address"),
         (encoded(PICTURE, "JPEG")[:-200], "element 1 is a damaged image"),
         (encoded(Image.new("1", (1, 500)), "PNG"), "is 1 by 500 pixels"),
         (encoded(Image.new("1", (9000, 9000)), "PNG"), "is 9000 by 9000 pixels"),
         (encoded(Image.new("F", (9, 9), 4000), "TIFF"), "does not say which is white"),
     ],
-    ids=["noise", "base64", "cut", "thin", "huge", "floats"],
+    ids=["noise", "base64", "address", "cut", "thin", "huge", "floats"],
 )
 def test_a_bad_picture_is_the_callers_fault(vision, file, cause):
     with pytest.raises(AssertionError, match=f"400.*{cause}"):

@@ -96,6 +96,7 @@ def first_half(file):
     [
         (b"", "is not a recording"),
         (b"UklGRg==", "mark base64"),
+        (b"my talk.mp3", "not its name or address"),
         (first_half(encoded(tone(16000), 16000)), "cut short"),
         (first_half(encoded(tone(16000, 5), 16000, "FLAC")), "damaged|cut short"),
         (first_half(encoded(tone(16000, 5), 16000, "MP3")), "cut short"),
@@ -104,7 +105,7 @@ def first_half(file):
         (encoded(tone(1, 100), 1), "has 1 samples a second"),
         (encoded(np.zeros(3601_000, "int16"), 1000, "FLAC"), "too long"),
     ],
-    ids=["empty", "base64", "half a WAV", "half a FLAC", "half an MP3", "no sound", "NaN", "slow", "long"],
+    ids=["empty", "base64", "name", "half WAV", "half FLAC", "half MP3", "no sound", "NaN", "slow", "long"],
 )
 def test_a_broken_recording_is_the_callers_fault(file, cause):
     with pytest.raises(RequestError, match=f"'audio': element 3 .*({cause})"):

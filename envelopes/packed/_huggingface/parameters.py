@@ -44,6 +44,7 @@ _CHANGE_THE_ANSWER = {
     *("output_value", "max_seq_len", "max_question_len", "align_to_words", "initial_prompt", "stride_length_s"),
     *("max_output_tokens", "max_gen_len", "max_len", "n_predict", "num_predict", "repeat_penalty", "system_prompt"),
     *("labels", "input_type", "instruction", "output_dimension", "score_threshold", "min_score", "confidence"),
+    *("messages", "system"),
 }
 _SHORTEST_ABBREVIATION, _LONGEST_NAME = 4, 40
 

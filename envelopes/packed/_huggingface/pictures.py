@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from envelopes._core.errors import RequestError
+from envelopes.packed._huggingface.file_advice import advice_for
 from envelopes.packed._huggingface.task import OFFLINE
 
 # Pillow knows dozens more, and hands some of them to other programs.
@@ -39,8 +40,7 @@ def decoded(name: str, index: int, element: bytes) -> Any:
     except RequestError:
         raise
     except UnidentifiedImageError:
-        hint = '; mark base64 with the parameter content_type: "base64"' if element and element.isascii() else ""
-        raise RequestError(f"{where} is not an image in {', '.join(_FORMATS)}{hint}") from None
+        raise RequestError(f"{where} is not an image in {', '.join(_FORMATS)}{advice_for(element)}") from None
     except Image.DecompressionBombError:
         raise RequestError(f"{where} has more than {_MAX_PIXELS:,} pixels") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:

@@ -14,6 +14,7 @@ import numpy as np
 
 from envelopes._core.datatypes import Array
 from envelopes._core.errors import RequestError
+from envelopes.packed._huggingface.file_advice import advice_for
 
 # FFmpeg knows hundreds more, and some are playlists, which name other files and addresses.
 _ONLY_THESE_FORMATS = {"format_whitelist": "wav,mp3,flac,ogg,mov,matroska", "protocol_whitelist": "none"}
@@ -35,8 +36,8 @@ def decoded(name: str, index: int, element: bytes, rate: int) -> Array:
     try:
         file = av.open(io.BytesIO(element), "r", container_options=_ONLY_THESE_FORMATS, metadata_errors="ignore")
     except (av.FFmpegError, ValueError, OSError):
-        hint = '; mark base64 with the parameter content_type: "base64"' if element and element.isascii() else ""
-        raise RequestError(f"{where} is not a recording in WAV, MP3, FLAC, Ogg, M4A or WebM{hint}") from None
+        advice = advice_for(element)
+        raise RequestError(f"{where} is not a recording in WAV, MP3, FLAC, Ogg, M4A or WebM{advice}") from None
     try:
         with file:
             if not file.streams.audio:
