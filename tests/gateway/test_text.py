@@ -67,6 +67,11 @@ def test_chat_and_completions(sdk):
         sdk.completions.create(model="generator", prompt="a", logprobs=2, stream=True)
 
 
+def test_a_route_of_openais_that_is_not_served_names_those_that_are(sdk):
+    with pytest.raises(openai.NotFoundError, match=r"no route /v1/responses; .* chat/completions"):
+        sdk.responses.create(model="generator", input="a")
+
+
 def test_an_error_in_mid_stream_is_raised(sdk):
     stream = sdk.completions.create(model="generator", prompt="a crash", stream=True)
     assert next(stream).choices[0].text == "A "

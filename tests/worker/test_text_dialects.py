@@ -105,9 +105,10 @@ def test_errors_have_the_shape_of_the_callers_protocol():
 
 
 def test_rerank():
-    sent = {"query": "a b", "documents": ["c", {"text": "a b"}, "b"], "top_n": 2, "return_documents": True}
+    document = {"text": "a b", "id": 2**70, "title": "\ud83d", "pages": list(range(2000))}
+    sent = {"query": "a b", "documents": ["c", document, "b"], "top_n": 2, "return_documents": True}
     assert ask(Reranker, "cohere-rerank", **sent).json()["results"] == [
-        {"index": 1, "relevance_score": 1, "document": {"text": "a b"}},
+        {"index": 1, "relevance_score": 1, "document": document},
         {"index": 2, "relevance_score": 0.5, "document": {"text": "b"}},
     ]
     assert ask(Reranker, "tei-rerank", query="a b", texts=["c", "b"], raw_scores=True, return_text=True).json() == [

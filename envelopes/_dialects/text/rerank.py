@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from envelopes._core.errors import LimitError, RequestError, ResultError, quote
+from envelopes._core.json_reader import detached
 from envelopes._core.messages import Message, Request
 from envelopes._core.tensor import Tensor
 from envelopes._dialects.model import Model
@@ -18,22 +19,22 @@ from envelopes._dialects.text.fields import Fields
 
 def parse_cohere(message: Message, model: Model) -> Request:
     fields = Fields.of(message, model)
-    query, documents = fields.string("query", required=True), _documents(fields, "documents")
+    query, documents = fields.string("query", required=True), fields.required("documents")
+    texts = _texts(documents, "documents")
     top_n, is_echoed = fields.whole_number("top_n"), bool(fields.switch("return_documents"))
     fields.refuse_the_rest(harmless=("model", "priority"), idle={"rank_fields": ([], ["text"])})
-    return _request(query, _CohereRanking(documents, is_echoed, top_n, message.id), model)
+    return _request(query, _CohereRanking(texts, documents if is_echoed else None, top_n, message.id), model)
 
 
 def parse_tei(message: Message, model: Model) -> Request:
     fields = Fields.of(message, model)
-    query, texts = fields.string("query", required=True), _documents(fields, "texts")
+    query, texts = fields.string("query", required=True), _texts(fields.required("texts"), "texts")
     answer = _TeiRanking(texts, bool(fields.switch("return_text")), bool(fields.switch("raw_scores")))
     fields.refuse_the_rest(harmless=("model",), idle={"truncate": (True,), "truncation_direction": ("right", "Right")})
     return _request(query, answer, model)
 
 
-def _documents(fields: Fields, name: str) -> list[str]:
-    sent = fields.required(name)
+def _texts(sent: Any, name: str) -> list[str]:
     if type(sent) is not list or not sent:
         raise RequestError(f"{name} must be a list of one or more strings, not {quote(sent)}")
     texts = [one.get("text") if type(one) is dict else one for one in sent]
@@ -54,9 +55,9 @@ def _request(query: str, answer: _Ranking, model: Model) -> Request:
 class _Ranking(TextAnswer):
     output = "score"
 
-    def __init__(self, documents: Sequence[str], is_echoed: bool) -> None:
-        super().__init__(len(documents))
-        self.documents, self.is_echoed = documents, is_echoed
+    def __init__(self, texts: Sequence[str]) -> None:
+        super().__init__(len(texts))
+        self.documents = texts
 
     def ranked(self, outputs: Mapping[str, Tensor], name: str = "score") -> list[tuple[int, Any]]:
         """Each document's index and score, best first."""
@@ -69,14 +70,15 @@ class _Ranking(TextAnswer):
 
 
 class _CohereRanking(_Ranking):
-    def __init__(self, documents: Sequence[str], is_echoed: bool, top_n: int | None, id: str) -> None:
-        super().__init__(documents, is_echoed)
+    def __init__(self, texts: Sequence[str], echoed: Sequence[Any] | None, top_n: int | None, id: str) -> None:
+        """`echoed` is the documents as they were sent, if the caller wants them back."""
+        super().__init__(texts)
+        self._echoed = [detached(one) if type(one) is dict else {"text": one} for one in echoed or ()]
         self._top_n, self._id = top_n, id
 
     def document(self, outputs: Mapping[str, Tensor]) -> Any:
         results = [
-            {"index": index, "relevance_score": score}
-            | ({"document": {"text": self.documents[index]}} if self.is_echoed else {})
+            {"index": index, "relevance_score": score} | ({"document": self._echoed[index]} if self._echoed else {})
             for index, score in self.ranked(outputs)[: self._top_n]
         ]
         tokens = total(outputs, PROMPT_TOKENS)
@@ -85,14 +87,14 @@ class _CohereRanking(_Ranking):
 
 
 class _TeiRanking(_Ranking):
-    def __init__(self, documents: Sequence[str], is_echoed: bool, is_raw: bool) -> None:
-        super().__init__(documents, is_echoed)
-        self._is_raw = is_raw
+    def __init__(self, texts: Sequence[str], is_echoed: bool, is_raw: bool) -> None:
+        super().__init__(texts)
+        self._is_echoed, self._is_raw = is_echoed, is_raw
 
     def document(self, outputs: Mapping[str, Tensor]) -> Any:
         if self._is_raw and "logits" not in outputs:
             raise RequestError("parameter 'raw_scores' is not supported: the model gives no output named 'logits'")
         return [
-            {"index": index, "score": score} | ({"text": self.documents[index]} if self.is_echoed else {})
+            {"index": index, "score": score} | ({"text": self.documents[index]} if self._is_echoed else {})
             for index, score in self.ranked(outputs, "logits" if self._is_raw else "score")
         ]

@@ -57,6 +57,12 @@ async def one_model(plane: DataPlane, request: HttpRequest, record: RequestRecor
     return document(_described((await plane.find(record, name, "")).name))
 
 
+async def unserved(plane: DataPlane, request: HttpRequest, record: RequestRecord, path: str) -> Reply:
+    """OpenAI's client shows an error's message only if the error has OpenAI's form."""
+    served = "embeddings, completions, chat/completions and audio/transcriptions"
+    raise Refusal(404, f"there is no route /v1/{path}; of OpenAI's API, this server has {served}")
+
+
 def _described(name: str) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": _STARTED, "owned_by": "torchserve-envelopes"}
 
@@ -142,6 +148,7 @@ ROUTES = (
     _route(_OPENAI + "/audio/transcriptions", names.OPENAI_TRANSCRIPTIONS),
     _route(_OPENAI + "/rerank|/v2/rerank", names.COHERE_RERANK),
     _route("/rerank", names.TEI_RERANK),
+    Route(POST, _OPENAI + "/(?P<path>responses|audio/(?:translations|speech))", unserved, error_form=_OPENAI_ERROR),
     Route(GET, _OPENAI + "/models", model_list, error_form=_OPENAI_ERROR),
     Route(GET, "/openai/v1/models/(?P<name>[^/]+)", one_model, error_form=_OPENAI_ERROR),
 )
