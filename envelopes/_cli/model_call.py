@@ -15,9 +15,9 @@ import click
 import numpy as np
 
 from envelopes._cli.printing import echo, printable
-from envelopes._cli.scoring import fixes_row_count, is_best_whole, may_go_whole, score
+from envelopes._cli.scoring import fixes_row_count, is_best_whole, may_go_whole, remark_on, score
 from envelopes._client.client import Client
-from envelopes._client.errors import ClientError
+from envelopes._client.errors import ClientError, TimedOut
 from envelopes._client.input_files import InputFile, is_own_json, open_input, read_inputs
 from envelopes._client.saving.parquet import ParquetWriter
 from envelopes._client.saving.targets import whole_or_absent, writing
@@ -30,6 +30,7 @@ from envelopes._core.tensor import Outputs, Tensor, with_array
 from envelopes._schema.signature import Signature
 
 _PRINTED_BYTES = 1 << 16
+_TABLE_SUFFIXES = (".csv", ".npy", ".npz", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class ModelCall:
     def send_whole(self, files: Sequence[InputFile]) -> None:
         with self._output() as file:
             if len(files) == 1 and is_own_json(files[0], self.takes) and not self.parameters:
+                if self.target and self.target.suffix.lower() in _TABLE_SUFFIXES:
+                    raise ValueError(f"{files[0].label} is not tensors, so its answer is no table; save it as .json")
                 file.write(self.client._post_json(self.model, self.version, files[0].body))
                 return
             inputs = read_inputs(files, self.takes)
@@ -67,10 +70,15 @@ class ModelCall:
         Chunks find the row for which a whole file was refused, or make it small enough. A model that turns out not to
         answer row by row gets the file whole.
         """
+        remark_on(source)
         refusal: Exception | None = None
         if not asks_for_chunks and is_best_whole(source, self.takes):
             try:
                 return self.send_whole([open_input(argument)])
+            except TimedOut as error:
+                if source.row_count == 1 or fixes_row_count(self.takes):
+                    raise
+                raise ValueError(f"{error}; send the file in parts with --chunk-rows, or raise --timeout") from None
             except (ClientError, RequestError) as error:
                 if error.status not in FAULTS_OF_ROWS or fixes_row_count(self.takes):
                     raise

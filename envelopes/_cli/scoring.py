@@ -13,7 +13,7 @@ import click
 from envelopes._cli.printing import echo
 from envelopes._client.saving.targets import writing
 from envelopes._client.scoring.sending import RowsFailed, Sender
-from envelopes._client.scoring.sources import FolderSource, Source, TextSource
+from envelopes._client.scoring.sources import Source, TextSource
 from envelopes._core.errors import NotAcceptable, RequestError
 from envelopes._schema.signature import Signature
 
@@ -21,6 +21,12 @@ _SMALL_FILE_BYTES = 8 << 20
 _SMALL_FILE_ROWS = 100_000
 _SMALL_FILE_ROWS_OF_TEXT = 1_000
 _MAX_WHOLE_FILE_BYTES = 256 << 20
+
+
+def remark_on(source: Source) -> None:
+    with _naming(source):
+        if remark := source.remark:
+            echo(remark, err=True)
 
 
 def may_go_whole(source: Source) -> bool:
@@ -49,8 +55,6 @@ def fixes_row_count(takes: Signature) -> bool:
 
 def score(source: Source, sender: Sender, file: IO[bytes], target: Path | None) -> None:
     with _naming(source), writing(file, target, source.kept_types) as writer, _progress(source.row_count) as advance:
-        if isinstance(source, FolderSource) and (skipped := source.skipped) and source.row_count:
-            echo(f"Passing over what is no image, sound or video: {skipped[0]} (1 of {len(skipped):,})", err=True)
         for rows, outputs, _ in sender.answers(source.blocks()):
             writer.add(outputs, rows.kept)
             advance(len(rows))

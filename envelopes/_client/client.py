@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Generator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -164,11 +165,12 @@ class Client:
         return _Server(_BINARY_EXTENSION in (found.get("extensions") or ()), is_plain_torchserve=False)
 
     def _takes(self, model: str, version: str | int | None) -> Signature:
-        """The inputs that the model declares. If it will not say, the inference call brings the better error."""
+        """The inputs that the model declares, or none if the server has no such route."""
         try:
             entries = self.metadata(model, version).get("inputs") or ()
         except ClientError as error:
-            if error.status is None:
+            is_unknown_model = error.status == 404 and model in re.findall(r"[\w./-]*\w", error.message)
+            if error.status in (None, 401) or is_unknown_model:
                 raise
             return Signature()
         return Signature(tuple(TensorSpec(one["name"], one["datatype"], tuple(one["shape"])) for one in entries))

@@ -15,5 +15,9 @@ class ClientError(Exception):
         return self.message if self.status is None else f"the server answered {self.status}: {self.message}"
 
 
+class TimedOut(ClientError):
+    """The server took longer than the client's timeout."""
+
+
 class CertificateError(ClientError):
     """One side does not trust the other's certificate, which no waiting will mend."""

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from envelopes._client.text_columns import takes_only_texts, text_column
 from envelopes._codecs import npy, v2
+from envelopes._codecs.csv_reader import text_file
 from envelopes._codecs.json_tensors import LONE_INPUT, is_record
 from envelopes._codecs.v2_tensors import NO_BINARY, UNLIMITED
 from envelopes._core.errors import RequestError
@@ -164,7 +166,7 @@ def narrowed(takes: Signature, name: str | None) -> Signature:
         if takes.specs and name not in takes.by_name:
             raise RequestError(f"input {name!r} is unknown; the model expects {takes}")
         takes = Signature(tuple(spec for spec in takes.specs if spec.name == name))
-    if [(spec.datatype, spec.shape) for spec in takes.specs] == [("BYTES", (-1,))] and not takes.sample_kind:
+    if takes_only_texts(takes) and not takes.sample_kind:
         return dataclasses.replace(takes, sample_kind="table")  # so a CSV's header is not taken for a text
     return takes
 
@@ -177,6 +179,8 @@ def _read(file: InputFile, takes: Signature) -> Request:
             raise RequestError(
                 f"say which input this is, as in {takes.name_at(0, LONE_INPUT)}=FILE; the model expects {takes}"
             )
+        if file.media_type == "text/csv" and takes_only_texts(takes):
+            text_column(text_file(file.body.decode()), takes.specs[0].name, keep=())  # refuses a wider table
         return Request(read_body(message, file.media_type, model))
     document = message.json()
     if oip.is_request(document):

@@ -49,10 +49,11 @@ def _input_tensor(name: str, value: Any, declared: str | None) -> Tensor:
     try:
         tensor = Tensor(name, bytes(value) if isinstance(value, bytearray) else value)
         if _is_untyped(value):
+            if declared == "BYTES" and tensor.size:
+                raise ValueError("it holds numbers, and the model takes text")
             natural = "FP32" if tensor.datatype == "FP64" else None
-            return Tensor(
-                name, value if declared == "BYTES" else tensor, None, declared if declared in DTYPES else natural
-            )
+            untyped = value if declared == "BYTES" else tensor
+            return Tensor(name, untyped, None, declared if declared in DTYPES else natural)
     except (TypeError, ValueError) as error:
         raise ValueError(f"input {name!r}, a {type(value).__name__}, cannot be sent: {error}") from None
     if tensor.datatype == "BYTES" and isinstance(_first_element(value), str):

@@ -11,7 +11,7 @@ from urllib.parse import SplitResult
 import requests
 
 from envelopes._client.addresses import without_secrets
-from envelopes._client.errors import CertificateError, ClientError
+from envelopes._client.errors import CertificateError, ClientError, TimedOut
 from envelopes._client.tls import Tls, certificate_fault, tls_advice
 from envelopes._core.errors import quote
 from envelopes._core.messages import EMPTY, Message
@@ -88,7 +88,7 @@ class Transport:
         return ClientError(None, f"no answer from {self.url} ({reason}); {'; '.join(filter(None, advice))}")
 
     def _timed_out(self) -> ClientError:
-        return ClientError(None, f"{self.url} did not answer within the timeout of {self._timeout} s")
+        return TimedOut(None, f"{self.url} did not answer within the timeout of {self._timeout} s")
 
 
 def message_of(response: requests.Response, body: bytes) -> Message:
@@ -115,8 +115,8 @@ def error_text(response: requests.Response) -> str:
         return f"it has moved to {response.headers['location']}; use that address"
     document = document_of(response)
     for key in ("error", "message", "detail") if isinstance(document, dict) else ():  # v2, TorchServe, FastAPI
-        if document.get(key):
-            return str(document[key])
+        if said := document.get(key):
+            return str(said.get("message", said) if isinstance(said, dict) else said)  # OpenAI's is an object
     return " ".join(response.content[:_MAX_FOREIGN_MESSAGE].decode(errors="replace").split()) or response.reason
 
 

@@ -24,6 +24,13 @@ def test_the_manuals_example(url):
         exec(code.replace("http://127.0.0.1:8080", url), names)
 
 
+def test_numbers_for_a_text_and_a_wrong_name_are_named_before_anything_is_sent(native):
+    with pytest.raises(ValueError, match="it holds numbers, and the model takes text"):
+        Client(native).infer("sizes", [1, 2])
+    with pytest.raises(ClientError, match="'absent' is not found"):
+        Client(native).infer("absent", [[1], [2, 3]])
+
+
 def test_concurrent_callers_of_one_client_get_what_torch_returns(url, project):
     module, client = torch.export.load(project / "model.pt2").module(), Client(url)
     inputs = [{"x": torch.rand(rows, 3), "weights": torch.rand(rows, 3)} for rows in (1, 5, 2, 300)]

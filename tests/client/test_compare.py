@@ -101,7 +101,7 @@ def test_binary_is_compared_with_json():
 )
 def test_the_exit_status(tmp_path, a, b, options, status, words):
     (tmp_path / "request.json").write_bytes(b"\xef\xbb\xbf{}")
-    answers = {"/one": (200, [1.0]), "/near?key=1": (200, [1.05]), "/refuses": (400, {"error": "no"})}
+    answers = {"/one": (200, [1.0]), "/near?key=1": (200, [1.05]), "/refuses": (400, {"error": {"message": "no"}})}
     with scripted(answers) as (url, seen):
         arguments = [f"{url}/{a}", f"{url}/{b}", str(tmp_path / "request.json"), *options.split()]
         result = CliRunner().invoke(compare, [*arguments, "--api-key", "k", "--header-a", "Authorization: Bearer a"])

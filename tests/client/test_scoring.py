@@ -89,6 +89,22 @@ def test_a_matrix_is_the_columns_that_are_not_kept(run):
         assert Path("out.csv").read_text() == "id,y[0],y[1]\np,2.0,5.0\nq,6.0,nan\n"
 
 
+def test_a_models_only_text_is_the_column_that_is_not_kept(run):
+    table = pandas.DataFrame({"id": ["007", "8"], "review": ['Good, "very"\ngood', "NA"]})
+    table.to_csv("in.csv")
+    table.to_csv("in.tsv", sep="\t", index=False)
+    table.to_parquet("in.parquet")
+    for path in ("in.csv", "in.tsv", "in.parquet"):
+        assert json.loads(run(f"sizes {path} --keep id")) == {"id": ["007", "8"], "size": [17, 2]}
+
+
+def test_a_first_row_that_may_be_a_header_is_pointed_out(run):
+    for header, sizes in [("review", [6, 8, 2]), ("File", [8, 2])]:
+        Path("in.csv").write_text(f'{header}\n"Hi, you!"\nNA\n')
+        assert ("Row 1 is sent as a text" in run("sizes in.csv -o out.npy")) == (len(sizes) == 3)
+        assert np.load("out.npy").tolist() == sizes
+
+
 def test_a_large_file_goes_in_chunks_unasked(run):
     count_to(120_000)
     run("twice in.csv -o out.npy")
@@ -173,7 +189,12 @@ def test_a_folder_is_scored_by_its_files(run):
         ("twice ids.csv --keep id --keep x -p answer=echo", "has the name of one of the model's outputs"),
         ("twice in.csv -p answer=wide --chunk-rows 600", "at first, and are"),
         ("twice in.csv in.csv --keep id", "need one CSV"),
-        ("absent in.csv --chunk-rows 5", "answered 404"),
+        ("absent ids.csv", "answered 404: model 'absent' is not found"),
+        ("twice .", "the folder has no images"),
+        ("sizes ids.csv", "its first row is ['id', 'x'], and the model takes one column of texts"),
+        ("sizes ids.csv ids.csv", "the model takes one column of texts"),
+        ("any own.json", "its answer is no table; save it as .json"),
+        ("twice in.csv -p stall=1.5 --timeout 1", "send the file in parts with --chunk-rows"),
     ],
 )
 def test_a_fault_is_named_and_leaves_the_old_file(run, line, words):
@@ -182,6 +203,7 @@ def test_a_fault_is_named_and_leaves_the_old_file(run, line, words):
     for name in ("bad.csv", "bad.jsonl", "bad.parquet"):
         Path(name).write_text(Path("in.csv").read_text() + "two\n")
     Path("ragged.jsonl").write_text("[1,2]\n\n[1]\n")
+    Path("own.json").write_text('{"question": "why?"}')
     Path("latin.csv").write_bytes(b"1\n\xe9\n")
     TABLE[["x"]].to_parquet("in.parquet")
     pandas.DataFrame({"x": [1, None]}).to_parquet("gap.parquet")

@@ -54,6 +54,8 @@ def writing(file: IO[bytes], path: Path | None, kept_types: Mapping[str, Any]) -
         if path is None:
             raise
         others = ".json" if path.suffix.lower() == ".npz" else ".npz or .json"
+        if isinstance(writer, writers.ElementWriter):
+            others = f".csv, .jsonl, .parquet, {others}"
         raise ValueError(f"{path} cannot hold the answer: {refusal}; save it as {others}") from None
     finally:
         writer.close()

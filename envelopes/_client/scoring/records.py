@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from envelopes._client.saving.kept import WrittenNumber
 from envelopes._client.scoring.rows import Rows
+from envelopes._client.text_columns import takes_only_texts
 from envelopes._codecs.json_tensors import is_record, read_rows
 from envelopes._codecs.v2_tensors import UNLIMITED
 from envelopes._core.errors import RequestError, quote
@@ -48,7 +49,7 @@ def parquet_file(path: Path) -> Any:
 
 
 def parquet_blocks(file: Any, takes: Signature, keep: Sequence[str], is_one_input: bool) -> Iterator[Rows]:
-    """Columns go by their names. A model's only input, if no column has its name, is a matrix of those not kept."""
+    """Columns go by their names. A model's only input, if no column has its name, is made of those not kept."""
     import pyarrow
 
     schema, metadata = file.schema_arrow, file.metadata
@@ -60,7 +61,7 @@ def parquet_blocks(file: Any, takes: Signature, keep: Sequence[str], is_one_inpu
     names = [name for name in schema.names if name in takes.by_name or name not in left_out]
     is_matrix = is_one_input and takes.by_name.keys().isdisjoint(names) and all(len(s.shape) > 1 for s in takes.specs)
     is_matrix = is_matrix and all(pyarrow.types.is_primitive(schema.field(name).type) for name in names)
-    is_unnamed = is_one_input and not takes.specs and len(names) == 1
+    is_unnamed = is_one_input and len(names) == 1 and (not takes.specs or takes_only_texts(takes))
     size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
     block_rows = max(1, min(_BLOCK_ROWS, _BLOCK_BYTES * metadata.num_rows // max(size, 1)))
     number = 1

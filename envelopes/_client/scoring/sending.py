@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Callable, NamedTuple
 
-from envelopes._client.errors import ClientError
+from envelopes._client.errors import ClientError, TimedOut
 from envelopes._client.scoring.rows import CHUNK_BYTES, Rows, byte_count, chunks
 from envelopes._codecs.json_tensors import describe_shapes, row_count, with_listed_rows
 from envelopes._core.tensor import Outputs, Tensor
@@ -40,7 +40,7 @@ class Answered(NamedTuple):
 
 class RowsFailed(ValueError):
     def __init__(self, rows: Rows, error: Exception) -> None:
-        is_late = len(rows) > 1 and "timeout" in str(error)
+        is_late = len(rows) > 1 and isinstance(error, TimedOut)
         super().__init__(f"{rows}: {error}" + ("; lower --chunk-rows, or raise --timeout" if is_late else ""))
 
 

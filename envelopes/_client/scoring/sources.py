@@ -6,6 +6,7 @@ import codecs
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,6 +15,7 @@ from envelopes._client.input_files import is_media, narrowed
 from envelopes._client.saving.kept import WrittenCell
 from envelopes._client.scoring.records import json_lines_blocks, parquet_blocks, parquet_file
 from envelopes._client.scoring.rows import Rows, of_one_form
+from envelopes._client.text_columns import takes_only_texts, text_column
 from envelopes._codecs.csv_header import UnknownColumn
 from envelopes._codecs.csv_reader import read_parts
 from envelopes._codecs.json_tensors import lone_input_name
@@ -22,6 +24,7 @@ from envelopes._core.datatypes import DATATYPES, convert
 from envelopes._core.errors import RequestError
 from envelopes._core.tensor import Tensor, trusted_tensor, with_array
 from envelopes._schema.signature import Signature
+from envelopes._schema.spec import TensorSpec
 
 FILE_COLUMN = "file"
 
@@ -44,6 +47,11 @@ class Source(ABC):
     def kept_types(self) -> Mapping[str, Any]:
         """The Arrow types of the kept columns, where the file has any."""
         return {}
+
+    @property
+    def remark(self) -> str:
+        """What the user should know about how it is read, if anything."""
+        return ""
 
     def blocks(self) -> Iterator[Rows]:
         floats = set() if self._takes.specs else self._float_inputs()
@@ -102,13 +110,29 @@ class TextSource(Source):
 
 
 class CsvSource(TextSource):
+    @property
+    def remark(self) -> str:
+        if not takes_only_texts(self._takes) or self.row_count < 2 or self._text_column:
+            return ""
+        return f"Row 1 is sent as a text too. If it is a header, make it read {self._takes.specs[0].name!r}"
+
+    @cached_property
+    def _text_column(self) -> str | None:
+        with self._open(newline="") as file:
+            return text_column(file, self._takes.specs[0].name, self._keep)
+
     def _read(self) -> Iterator[Rows]:
-        is_vector = [len(spec.shape) for spec in self._takes.specs] == [1]
+        takes, input_of_column = self._takes, {}
+        if takes_only_texts(takes) and self._text_column:
+            input_of_column[self._text_column] = takes.specs[0].name
+            takes = replace(takes, specs=(TensorSpec(self._text_column, "BYTES", (-1,)),))
+        is_vector = [len(spec.shape) for spec in takes.specs] == [1]
         with self._open(newline="") as file:
             try:
-                for numbers, arrays, kept in read_parts(file, self._takes, UNLIMITED, self._keep):
+                for numbers, arrays, kept in read_parts(file, takes, UNLIMITED, self._keep):
                     inputs = {}
-                    for name, array in arrays.items():
+                    for column, array in arrays.items():
+                        name = input_of_column.get(column, column)
                         array = array[:, 0] if is_vector and array.shape[1:] == (1,) else array
                         inputs[name] = trusted_tensor(name, array, DATATYPES[array.dtype], is_text=True)
                     yield Rows(numbers, inputs, {name: list(map(WrittenCell, cells)) for name, cells in kept.items()})
@@ -150,8 +174,11 @@ class FolderSource(Source):
         return len(self._media)
 
     @property
-    def skipped(self) -> list[str]:
-        return [name for name in self._files if not is_media(name)]
+    def remark(self) -> str:
+        skipped = [name for name in self._files if not is_media(name)]
+        if not skipped or not self._media:
+            return ""
+        return f"Passing over what is no image, sound or video: {skipped[0]} (1 of {len(skipped):,})"
 
     @cached_property
     def _files(self) -> list[str]:
@@ -171,13 +198,13 @@ class FolderSource(Source):
         return list(filter(is_media, self._files))
 
     def _read(self) -> Iterator[Rows]:
+        if not self._media:
+            raise RequestError("the folder has no images, sounds or videos; give a table or a text as one file")
         name = lone_input_name(self._takes)
         if self._takes.datatype_of(name) not in (None, "BYTES"):
             raise RequestError(f"a folder's files are sent as BYTES, but the model expects {self._takes}")
         if set(self._keep) - {FILE_COLUMN}:
             raise RequestError(f"a folder has only the column {FILE_COLUMN!r}, which is always kept")
-        if not self._media:
-            raise RequestError("the folder has no images, sounds or videos")
         shape = (1,) * (len(self._takes.specs[0].shape) if self._takes.specs else 1)
         for file in self._media:
             shown = os.fsencode(file).decode(errors="backslashreplace")

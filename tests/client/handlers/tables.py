@@ -9,7 +9,7 @@ import envelopes
 class Tables(envelopes.TensorHandler):
     def predict(self, inputs, parameters):
         first = next(iter(inputs.values()))
-        time.sleep(random.random() * parameters.get("sleep", 0))
+        time.sleep(random.random() * parameters.get("sleep", 0) + parameters.get("stall", 0))
         if len(first) > parameters.get("most", len(first)):
             raise MemoryError
         if "poison" in parameters and (first == parameters["poison"]).any():
