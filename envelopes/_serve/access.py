@@ -6,7 +6,7 @@ from envelopes._engines.console import say
 from envelopes._engines.errors import LaunchError
 from envelopes._gateway.access.keys import KeyFile
 from envelopes._gateway.access.rules import Access
-from envelopes._gateway.access.tls import Tls
+from envelopes._gateway.access.tls import ServerTls
 from envelopes._gateway.listener import Listener
 from envelopes._serve.options import Options
 
@@ -48,9 +48,9 @@ def check_management(listener: Listener, inference: Access) -> None:
         say("Any program on this machine may manage the models, with no key; --management-key-file asks for one.")
 
 
-def _tls(options: Options) -> Tls | None:
+def _tls(options: Options) -> ServerTls | None:
     if options.tls_cert and options.tls_key:
-        return Tls(options.tls_cert, options.tls_key, options.tls_client_ca)
+        return ServerTls(options.tls_cert, options.tls_key, options.tls_client_ca)
     if options.tls_cert or options.tls_key or options.tls_client_ca:
         raise LaunchError("TLS needs both --tls-cert and --tls-key; they may name the same file")
     return None

@@ -14,7 +14,7 @@ from envelopes._core.errors import ConfigError, quote
 from envelopes._engines.console import say
 from envelopes._engines.errors import LaunchError
 from envelopes._engines.plan import ModelPlan, checked_settings, plan_for
-from envelopes._serve.management.store import checked_archive
+from envelopes._serve.management.inventory import checked_archive
 
 _SNAPSHOT_KEYS = ("defaultVersion", "marName", "minWorkers", "maxWorkers", "batchSize", "maxBatchDelay")
 

@@ -5,30 +5,24 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from typing import Protocol
+from typing import TYPE_CHECKING, Callable
 
 from envelopes._engines.console import say
 from envelopes._gateway.observing.access_log import AccessLog
 from envelopes._gateway.record import RequestRecord
 from envelopes._serve.options import Options
 
+if TYPE_CHECKING:
+    from envelopes._gateway.observing.tracing import Tracing
+
 _DESTINATIONS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER")
 
 
-class _Observe(Protocol):
-    def __call__(self, record: RequestRecord) -> None: ...
-
-
-class _Observer(Protocol):
-    def observe(self, record: RequestRecord) -> None: ...
-
-    def close(self) -> None: ...
-
-
-def open_observers(stack: contextlib.AsyncExitStack, options: Options) -> list[_Observe]:
+def open_observers(stack: contextlib.AsyncExitStack, options: Options) -> list[Callable[[RequestRecord], None]]:
     """Called before the gateway is opened, so that they close after it, and hear of its last requests."""
     access_log = None if options.access_log is None else AccessLog(options.access_log)
-    observers = [one for one in (_tracing(), access_log) if one]  # in this order, so that a line can name its trace
+    # In this order, so that a line can name its trace.
+    observers: list[Tracing | AccessLog] = [one for one in (_tracing(), access_log) if one]
     for observer in observers:
         stack.callback(observer.close)
     if observers:
@@ -36,7 +30,7 @@ def open_observers(stack: contextlib.AsyncExitStack, options: Options) -> list[_
     return [observer.observe for observer in observers]
 
 
-def _tracing() -> _Observer | None:
+def _tracing() -> Tracing | None:
     """A fault here does not stop the server, since a cluster may give these variables to every pod."""
     settings = {name: text.strip().lower() for name, text in os.environ.items() if name.startswith("OTEL_") and text}
     if not settings or settings.get("OTEL_SDK_DISABLED") == "true" or settings.get("OTEL_TRACES_EXPORTER") == "none":

@@ -12,7 +12,7 @@ from envelopes._gateway.listener import Listener
 from envelopes._gateway.rest import endpoints
 from envelopes._gateway.rest.routes import ROUTES
 from envelopes._serve.access import check_inference, check_management, inference_access, management_access
-from envelopes._serve.drop_in import answers
+from envelopes._serve.drop_in import own_routes
 from envelopes._serve.management.errors import NO_OTHER_ROUTE
 from envelopes._serve.management.manager import Manager
 from envelopes._serve.management.repository import RepositoryApi
@@ -35,11 +35,11 @@ async def take_ports(
     await stack.enter_async_context(gateway)
     check_inference(gateway.inference)
     if drop_in:
-        gateway.inference.routes = answers.inference_routes()
+        gateway.inference.routes = own_routes.inference_routes()
     if drop_in and drop_in.metrics:
         host, port, uses_tls = drop_in.metrics
         own, key = Access(tls=access.tls if uses_tls else None), "metrics_address"
-        say(f"Metrics on {gateway.listen(host, port, answers.metrics_routes(), own, key, key).url}")
+        say(f"Metrics on {gateway.listen(host, port, own_routes.metrics_routes(), own, key, key).url}")
     if options.management_port is None:
         return gateway, None
     own = management_access(options, access)

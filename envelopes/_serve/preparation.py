@@ -12,9 +12,15 @@ from envelopes._engines.console import say
 from envelopes._engines.errors import LaunchError
 from envelopes._engines.native.support import why_java_is_needed
 from envelopes._engines.plan import ModelPlan
-from envelopes._serve.drop_in.settings import LACKS, DropIn, config_file, read_drop_in, with_torchserves_defaults
+from envelopes._serve.drop_in.config_file import (
+    LACKS,
+    DropIn,
+    find_config_file,
+    read_drop_in,
+    with_torchserves_defaults,
+)
 from envelopes._serve.first_models import first_models, listed_models
-from envelopes._serve.management.store import Fingerprint, Store
+from envelopes._serve.management.inventory import Fingerprint, Store
 from envelopes._serve.options import Options
 from envelopes._serve.properties import read_properties, with_defaults
 from envelopes._serve.unused_keys import warnings_about
@@ -38,7 +44,7 @@ def prepare(options: Options) -> Preparation:
         return Preparation(options)
     drop_in = None
     if options.drop_in:
-        own = read_properties(config_file(options))
+        own = read_properties(find_config_file(options))
         options, drop_in = read_drop_in(options, own)
     assert options.model_store is not None
     folder, kserve_config = (options.model_store, None) if drop_in else kserve_layout(options.model_store)

@@ -19,7 +19,7 @@ from envelopes._engines.errors import LaunchError
 from envelopes._gateway.allocator import keep_freed_memory
 from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.gateway import Gateway
-from envelopes._serve.drop_in.answers import DropInPlane
+from envelopes._serve.drop_in.plane import DropInPlane
 from envelopes._serve.engines import open_engine
 from envelopes._serve.management.manager import Manager
 from envelopes._serve.management.watcher import Watcher

@@ -15,7 +15,7 @@ from support.rig import wait_for
 
 from envelopes._engines.errors import LaunchError
 from envelopes._gateway.access import tls
-from envelopes._gateway.access.tls import Tls
+from envelopes._gateway.access.tls import ServerTls
 
 KEY = {"Authorization": "Bearer k"}
 
@@ -104,7 +104,7 @@ def answers(*arguments):
 )
 def test_a_bad_file_is_named(pems, files, cause):
     with pytest.raises(LaunchError, match=cause):
-        Tls(*[pems / name for name in files.split()])
+        ServerTls(*[pems / name for name in files.split()])
 
 
 def test_half_of_the_flags_stops_the_start(probe_store, pems):
@@ -115,7 +115,7 @@ def test_a_key_that_grpc_cannot_use_is_named(pems, monkeypatch):
     said = []
     monkeypatch.setattr(tls, "say", said.append)
     for name in ("server", "renewed", "edwards"):
-        Tls(pems / f"{name}.pem", pems / f"{name}.key")
+        ServerTls(pems / f"{name}.pem", pems / f"{name}.key")
     assert ["Ed25519" in line for line in said] == [True]
 
 
@@ -123,7 +123,7 @@ def test_an_expired_certificate_is_named(pems, monkeypatch):
     said = []
     monkeypatch.setattr(tls, "say", said.append)
     time.sleep(1.1)  # it was made to last no time
-    Tls(pems / "expired.pem", pems / "server.key", pems / "ann.pem")
+    ServerTls(pems / "expired.pem", pems / "server.key", pems / "ann.pem")
     assert ["has expired" in line for line in said] == [True]
 
 

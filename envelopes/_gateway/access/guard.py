@@ -30,7 +30,7 @@ _PROBES: dict[str, tuple[object, object]] = {
 }
 
 
-class Guard:
+class HttpGuard:
     def __init__(self, router: Router, access: Access, origins: Origins | None) -> None:
         self._router = router
         self._access = access

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from envelopes._engines.console import say
 from envelopes._engines.errors import LaunchError, Refusal
-from envelopes._gateway.access.following import follow, read_named
+from envelopes._gateway.access.changing_files import follow, read_named
 
 KEY_HEADER = "authorization"
 

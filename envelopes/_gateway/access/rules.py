@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from envelopes._gateway.access.keys import KeyFile
-from envelopes._gateway.access.tls import Tls
+from envelopes._gateway.access.tls import ServerTls
 
 
 class Access(NamedTuple):
     keys: KeyFile | None = None
-    tls: Tls | None = None
+    tls: ServerTls | None = None
     origins: tuple[str, ...] = ()  # whose pages may call it from a browser
     refuses_pages: bool = False  # a browser sends any page's POST, even to loopback, and only hides the answer
 

@@ -11,10 +11,10 @@ import grpc
 
 from envelopes._engines.console import say
 from envelopes._engines.errors import LaunchError
-from envelopes._gateway.access.following import follow, read_named
+from envelopes._gateway.access.changing_files import follow, read_named
 from envelopes._gateway.access.tls_flaws import PRIVATE_KEY, fault_of_dates, kind_that_grpc_lacks
 
-TLS_FLAGS = ("--tls-cert", "--tls-key", "--tls-client-ca")
+_FLAGS = ("--tls-cert", "--tls-key", "--tls-client-ca")
 
 
 class _RenewableContext(ssl.SSLContext):
@@ -26,20 +26,15 @@ class _RenewableContext(ssl.SSLContext):
         return self.current.wrap_bio(*arguments, **keywords)
 
 
-class Tls:
-    """Raises `LaunchError` unless the files are sound. From then on, new connections get the last sound ones.
+class ServerTls:
+    """Raises `LaunchError` unless the files are sound. From then on, new connections get the last sound ones."""
 
-    `flags` are what messages call the three files.
-    """
-
-    def __init__(
-        self, cert: Path, key: Path, client_ca: Path | None = None, flags: tuple[str, ...] = TLS_FLAGS
-    ) -> None:
+    def __init__(self, cert: Path, key: Path, client_ca: Path | None = None) -> None:
         self._paths = [cert, key, *([client_ca] if client_ca else [])]
-        self._titles = [f"{flag} {str(path)!r}" for flag, path in zip(flags, self._paths)]
+        self._titles = [f"{flag} {str(path)!r}" for flag, path in zip(_FLAGS, self._paths)]
         self.is_mutual = client_ca is not None
         self.context = _RenewableContext(ssl.PROTOCOL_TLS_SERVER)
-        contents = list(map(read_named, self._paths, flags))
+        contents = list(map(read_named, self._paths, _FLAGS))
         self._load(contents)
         follow(self._paths, contents, self._renew)
 

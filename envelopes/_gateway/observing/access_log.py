@@ -14,7 +14,7 @@ import orjson
 
 from envelopes._engines.console import LineWriter, say
 from envelopes._engines.errors import LaunchError
-from envelopes._gateway.observing.calls import describe_call
+from envelopes._gateway.observing.request_line import request_line
 from envelopes._gateway.record import RequestRecord, for_log
 
 # Opened anew by name, a file behind these would have two writers that overwrite each other.
@@ -85,7 +85,7 @@ def _cannot_write(path: str, error: OSError) -> str:
 
 
 def _fields(record: RequestRecord) -> dict[str, Any]:
-    protocol, method, path, client = describe_call(record)
+    protocol, method, path, client = request_line(record)
     servable, inference = record.servable, record.inference
     fields = {
         "time": _now(),

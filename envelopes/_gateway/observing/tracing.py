@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExport
 
 import envelopes
 from envelopes._engines.console import say
-from envelopes._gateway.observing.calls import GRPC, describe_call
+from envelopes._gateway.observing.request_line import GRPC, request_line
 from envelopes._gateway.record import RequestRecord, for_log
 
 _LAST_SPANS_SECONDS = 3  # with 25 for draining, within the 30 that Kubernetes gives a pod by default
@@ -75,7 +75,7 @@ class Tracing:
 
 
 def _attributes(record: RequestRecord) -> dict[str, Any]:
-    protocol, method, path, client = describe_call(record)
+    protocol, method, path, client = request_line(record)
     attributes: dict[str, Any] = {"envelopes.request_id": for_log(record.request_id), "client.address": client or ""}
     if protocol == GRPC:
         attributes |= {"rpc.system": GRPC, "rpc.method": method, "envelopes.status": record.status}

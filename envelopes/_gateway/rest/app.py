@@ -8,7 +8,7 @@ from envelopes._core.errors import EnvelopeError
 from envelopes._core.messages import TRACE_HEADERS, Reply
 from envelopes._engines.engine import Outcome
 from envelopes._engines.errors import Refusal
-from envelopes._gateway.access.guard import Guard
+from envelopes._gateway.access.guard import HttpGuard
 from envelopes._gateway.access.origins import Origins
 from envelopes._gateway.access.rules import Access
 from envelopes._gateway.budget import SMALL_BYTES
@@ -25,7 +25,7 @@ class RestApp:
         self._router = Router(routes)
         self._origins = Origins(access.origins) if access.origins else None
         is_open = access == Access(tls=access.tls)
-        self._guard = None if is_open else Guard(self._router, access, self._origins)
+        self._guard = None if is_open else HttpGuard(self._router, access, self._origins)
 
     async def handle(self, request: HttpRequest) -> None:
         record, route = RequestRecord(request.headers, request), None

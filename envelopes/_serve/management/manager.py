@@ -17,7 +17,7 @@ from envelopes._engines.engine import Engine
 from envelopes._engines.errors import LaunchError, Refusal
 from envelopes._engines.plan import ModelPlan, ModelSettings, plan_for
 from envelopes._engines.servable import Servable
-from envelopes._serve.management.store import Fingerprint, Store
+from envelopes._serve.management.inventory import Fingerprint, Store
 
 _Result = TypeVar("_Result")
 

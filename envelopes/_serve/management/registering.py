@@ -13,9 +13,9 @@ from envelopes._core.errors import ConfigError, quote
 from envelopes._engines.console import say
 from envelopes._engines.errors import Refusal
 from envelopes._engines.plan import ModelPlan
+from envelopes._serve.management.inventory import Fingerprint, checked_archive, fingerprint_of
 from envelopes._serve.management.manager import Manager
 from envelopes._serve.management.parameters import Parameters, bad_request
-from envelopes._serve.management.store import Fingerprint, checked_archive, fingerprint_of
 
 MOST_WORKERS = 256
 _BOUNDS = {

@@ -16,9 +16,9 @@ from envelopes._gateway.http.request import HttpRequest
 from envelopes._gateway.record import RequestRecord
 from envelopes._gateway.rest.responses import document
 from envelopes._gateway.rest.routing import POST, Route
+from envelopes._serve.management.inventory import Entry, Fingerprint
 from envelopes._serve.management.manager import Manager, until_loaded
 from envelopes._serve.management.parameters import Parameters, bad_request
-from envelopes._serve.management.store import Entry, Fingerprint
 
 _MODEL = "/v2/repository/models/(?P<name>[^/]+)"
 

@@ -17,9 +17,9 @@ from envelopes._gateway.rest.routing import GET, POST, Route
 from envelopes._serve.management import registering
 from envelopes._serve.management.descriptions import customized_metadata, description, url_of
 from envelopes._serve.management.errors import not_allowed, not_found, torchserves_form
+from envelopes._serve.management.inventory import Fingerprint
 from envelopes._serve.management.manager import Manager, until_loaded
 from envelopes._serve.management.parameters import Parameters, bad_request
-from envelopes._serve.management.store import Fingerprint
 
 _MODEL = "/models/(?P<name>[^/]+)(?:/(?P<version>[^/]+))?"
 _PAGE = 100

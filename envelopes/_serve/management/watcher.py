@@ -19,8 +19,8 @@ from envelopes._archive.reading import Archive
 from envelopes._engines.console import say
 from envelopes._engines.errors import Refusal
 from envelopes._engines.servable import Servable
+from envelopes._serve.management.inventory import Fingerprint
 from envelopes._serve.management.manager import Manager
-from envelopes._serve.management.store import Fingerprint
 
 _POLL_SECONDS = 0.25
 _FILE_REST_SECONDS = 0.5

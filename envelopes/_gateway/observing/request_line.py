@@ -10,7 +10,7 @@ from envelopes._gateway.rest.routing import path_of
 HTTP, GRPC = "http", "grpc"
 
 
-def describe_call(record: RequestRecord) -> tuple[str, str, str | None, str | None]:
+def request_line(record: RequestRecord) -> tuple[str, str, str | None, str | None]:
     """The protocol, the method, HTTP's path with no query, and the address that the connection came from."""
     call = record.call
     if isinstance(call, GrpcCall):

@@ -48,7 +48,7 @@ class DropIn(NamedTuple):
     may_change_models: bool
 
 
-def config_file(options: Options) -> Path | None:
+def find_config_file(options: Options) -> Path | None:
     """The first of TorchServe's three places."""
     variable = os.environ.get("TS_CONFIG_FILE")
     if variable and options.ts_config and Path(variable).resolve() != options.ts_config.resolve():

@@ -8,10 +8,7 @@ from typing import Callable
 
 from envelopes._core.messages import Reply
 from envelopes._core.torchserve_errors import torchserve_json
-from envelopes._dialects.auto import PLAIN
-from envelopes._engines.engine import Engine, Inference, Outcome
-from envelopes._engines.errors import Refusal
-from envelopes._engines.servable import Servable
+from envelopes._engines.engine import Outcome
 from envelopes._gateway.data_plane import DataPlane
 from envelopes._gateway.http.request import HttpRequest
 from envelopes._gateway.record import RequestRecord
@@ -19,45 +16,9 @@ from envelopes._gateway.rest import endpoints
 from envelopes._gateway.rest.inferring import read_inference
 from envelopes._gateway.rest.routes import ROUTES
 from envelopes._gateway.rest.routing import GET, Route, query_of
-from envelopes._serve.management.errors import NO_OTHER_ROUTE, not_found, torchserves_form
-from envelopes._serve.management.manager import until_loaded
+from envelopes._serve.management.errors import NO_OTHER_ROUTE, torchserves_form
 
-_NO_WORKER = (
-    '" has no worker to serve inference request. Please use scale workers API to add workers. '
-    "If this is a sequence inference, please check if it is closed, or expired; or exceeds maxSequenceJobQueueSize"
-)
 _METRIC_NAME = re.compile(rb"(?:# \w+ )?([^ {]*)")
-
-
-class DropInPlane(DataPlane):
-    """As under TorchServe, a request waits for a model that is loading, and a server with no models is healthy."""
-
-    def __init__(self, engine: Engine, max_bytes: int, max_pending_bytes: int, is_plain: bool) -> None:
-        super().__init__(engine, max_bytes, max_pending_bytes)
-        self.catalogue.needs_a_model = False
-        self._own_routes_dialect = PLAIN if is_plain else ""
-        self._waiting = 0
-
-    async def admit(self, record: RequestRecord, name: str, version: str) -> Servable:
-        servable = self.catalogue.lookup(name, version)
-        if servable is not None and not servable.takes_requests and self._waiting < servable.settings.queue_size:
-            self._waiting += 1
-            try:
-                await until_loaded(servable)
-            finally:
-                self._waiting -= 1
-        try:
-            return await super().admit(record, name, version)
-        except Refusal as refusal:
-            if refusal.status == 404:
-                refusal.torchserve_message = str(not_found(name, version, bool(self.catalogue.lookup(name))))
-            elif servable is not None and servable.is_switched_off:
-                refusal.torchserve_message = f'Model "{name}' + (version and f'" Version {version}') + _NO_WORKER
-            raise
-
-    async def infer(self, record: RequestRecord, name: str, version: str, inference: Inference) -> Outcome:
-        inference.dialect = inference.dialect or self._own_routes_dialect
-        return await super().infer(record, name, version, inference)
 
 
 def inference_routes() -> list[Route]:
