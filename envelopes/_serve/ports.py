@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from envelopes._engines.console import say
+from envelopes._engines.errors import LaunchError
 from envelopes._engines.plan import whole_property
 from envelopes._gateway.access.rules import Access
 from envelopes._gateway.gateway import Gateway
@@ -29,26 +30,39 @@ async def take_ports(
     """The gateway, and its management listener, which has no routes yet. Both are closed with `stack`."""
     options, drop_in = prepared.options, prepared.drop_in
     access = inference_access(options)
-    own = access._replace(tls=None) if drop_in and not drop_in.inference_uses_tls else access
+    inference = access._replace(tls=None) if drop_in and not drop_in.inference_uses_tls else access
     grpc_host = drop_in.grpc_host if drop_in else ""
-    gateway = Gateway(options.host, options.http_port, options.grpc_port, max_bytes, own, grpc_host)
+    gateway = Gateway(options.host, options.http_port, options.grpc_port, max_bytes, inference, grpc_host)
     await stack.enter_async_context(gateway)
     check_inference(gateway.inference)
     if drop_in:
         gateway.inference.routes = own_routes.inference_routes()
     if drop_in and drop_in.metrics:
         host, port, uses_tls = drop_in.metrics
-        own, key = Access(tls=access.tls if uses_tls else None), "metrics_address"
-        say(f"Metrics on {gateway.listen(host, port, own_routes.metrics_routes(), own, key, key).url}")
+        keyless, key = Access(tls=access.tls if uses_tls else None), "metrics_address"
+        say(f"Metrics on {gateway.listen(host, port, own_routes.metrics_routes(), keyless, key, key).url}")
+    return gateway, _take_management_port(gateway, prepared, access)
+
+
+def _take_management_port(gateway: Gateway, prepared: Preparation, inference: Access) -> Listener | None:
+    options, drop_in = prepared.options, prepared.drop_in
     if options.management_port is None:
-        return gateway, None
-    own = management_access(options, access)
-    own = own._replace(tls=None) if drop_in and not drop_in.management_uses_tls else own
+        return None
+    access = management_access(options, inference)
+    if drop_in and not drop_in.management_uses_tls:
+        access = access._replace(tls=None)
     flags = ("management_address",) * 2 if drop_in else ("--management-host", "--management-port")
-    management = gateway.listen(options.management_host, options.management_port, (), own, *flags)
-    check_management(management, access)
+    try:
+        management = gateway.listen(options.management_host, options.management_port, (), access, *flags)
+    except LaunchError:
+        if 0 < options.management_port == options.grpc_port:  # TorchServe's 8081 is where gRPC goes by default
+            raise LaunchError(
+                f"port {options.grpc_port} is taken by this server's gRPC; choose another {flags[1]} or --grpc-port"
+            ) from None
+        raise
+    check_management(management, inference)
     say(f"Management on {management.url}")
-    return gateway, management
+    return management
 
 
 def give_routes(management: Listener, manager: Manager, prepared: Preparation) -> None:

@@ -3,7 +3,8 @@
 import zipfile
 
 import pytest
-from support.rig import wait_for
+from support.guarded import refusal_at_start
+from support.rig import free_ports, wait_for
 from support.rollouts import managed, pack, said, saying, traffic
 
 from benchmarks.rollouts import roll
@@ -66,6 +67,25 @@ def test_scaling_up_and_down_and_a_rollback_cost_no_request(served):
         assert "scaled to zero" in said(server.url, "m/2.0")
         assert manage("DELETE", "/models/m/2.0").ok
     assert "A worker" not in server.output()
+
+
+def test_a_version_with_no_workers_gets_some_before_it_gets_traffic(served):
+    store, server, manage = served
+    pack(store, saying("two"), "2.0", "m2.mar")
+    pack(store, "raise RuntimeError('no weights')", "3.0", "m3.mar")
+    with traffic(server.url):
+        assert [manage("POST", f"/models?url=m{number}.mar").status_code for number in (2, 3)] == [200, 200]
+        refused = manage("PUT", "/models/m/3.0/set-default")
+        assert (refused.status_code, "no weights" in refused.text, statuses(manage, "m/3.0")) == (409, True, [])
+        assert manage("PUT", "/models/m/2.0/set-default").ok
+        assert (said(server.url), statuses(manage, "m")) == ("two m 2.0", ["READY"])
+        assert manage("PUT", "/models/m/1.0/set-default").ok
+        assert [manage("DELETE", f"/models/m/{number}.0").status_code for number in (2, 3)] == [200, 200]
+
+
+def test_a_management_port_that_grpc_has_is_named(rows_store):
+    (port,) = map(str, free_ports(1))
+    assert "this server's gRPC" in refusal_at_start(rows_store, "--grpc-port", port, "--management-port", port)
 
 
 def test_a_dead_model_is_tried_again_past_its_retry_timeout(served):

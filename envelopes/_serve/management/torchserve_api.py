@@ -142,13 +142,27 @@ class ManagementApi:
         return _status(f'Default version successfully updated for model "{name}" to "{version}"')
 
     async def _make_default(self, name: str, version: str) -> None:
-        """A version that is still loading gets no traffic until it is ready, and none if it fails."""
-        servable = self._find(name, version)
-        if self._find(name, "").is_ready:
-            await until_loaded(servable)
-            if not servable.is_ready and not servable.is_switched_off:
-                raise Refusal(409, f"the default stays, since {servable.unavailable()}", "ConflictStatusException")
+        """While the default serves, another version gets no traffic until it is ready, and none if it fails."""
+        servable, default = self._find(name, version), self._find(name, "")
+        if default.is_ready:
+            try:
+                await self._make_ready(servable, default)
+            except Refusal as refusal:
+                raise Refusal(409, f"the default stays, since {refusal}", "ConflictStatusException") from None
         await self._manager.set_default(self._find(name, version))
+
+    async def _make_ready(self, servable: Servable, default: Servable) -> None:
+        """A register call gives no workers unless it asks for some, and TorchServe would then refuse every request."""
+        if servable.is_switched_off:
+            say(f"{servable.title} has no workers, so it gets as many as {default.title} before it becomes the default")
+            try:
+                await self._manager.engine.scale(servable, *default.settings[:2])
+            except Refusal:
+                await self._manager.engine.scale(servable, 0, 0)
+                raise
+        await until_loaded(servable)
+        if not servable.is_ready:
+            raise servable.unavailable()
 
     async def _unregister(
         self, plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str, version: str = ""
