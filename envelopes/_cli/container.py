@@ -17,6 +17,8 @@ from envelopes._core.errors import quote
 
 _MODEL_FOLDER = Path("/opt/ml/model")
 _ROWS_IN_ANY_PAYLOAD = 100 << 20  # SageMaker sends 100 MB at most
+# What AWS's own images take for their workers, batches and time limits, and for loading models on demand.
+_FOR_OTHER_IMAGES = re.compile(r"SAGEMAKER_(MODEL_SERVER_.*|TS_.*|DEFAULT_INVOCATIONS_ACCEPT|MULTI_MODEL|PROGRAM)")
 
 
 def serve_arguments(given: Sequence[str], environment: Mapping[str, str], folder: Path = _MODEL_FOLDER) -> list[str]:
@@ -35,6 +37,12 @@ def batch_settings(environment: Mapping[str, str]) -> dict[str, str]:
     if environment.get("SAGEMAKER_BATCH") != "true" or environment.get("ENVELOPES_MAX_ROWS"):
         return {}
     return {"ENVELOPES_MAX_ROWS": str(_ROWS_IN_ANY_PAYLOAD)}
+
+
+def unused_variables(environment: Mapping[str, str]) -> list[str]:
+    return sorted(
+        name for name, text in environment.items() if _FOR_OTHER_IMAGES.fullmatch(name) and text not in ("", "false")
+    )
 
 
 def _models_in(folder: Path) -> str:
@@ -72,5 +80,7 @@ if __name__ == "__main__":
     except click.ClickException as mistake:
         mistake.show()
         sys.exit(mistake.exit_code)
+    if unused := unused_variables(os.environ):
+        click.echo(f"These variables have no effect on this image: {', '.join(unused)}.", err=True)
     os.environ.update(batch_settings(os.environ))
     main(["serve", *arguments], prog_name="envelopes")

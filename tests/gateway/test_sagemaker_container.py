@@ -10,7 +10,7 @@ from support.gateway import gateway
 from support.manual import ROOT
 from support.rig import HANDLERS, archive
 
-from envelopes._cli.container import batch_settings, serve_arguments
+from envelopes._cli.container import batch_settings, serve_arguments, unused_variables
 
 ECHO = ROOT / "benchmarks/models/tensor_echo.py"
 ENTRY_POINT = [sys.executable, "-m", "envelopes._cli.container"]
@@ -70,6 +70,12 @@ def test_a_folder_with_no_archive_says_what_it_has(tmp_path):
         serve_arguments(["serve"], {}, tmp_path)
     with pytest.raises(click.ClickException, match=r"cannot read .*missing"):
         serve_arguments(["serve"], {}, tmp_path / "missing")
+
+
+def test_the_settings_of_awss_own_images_are_named():
+    variables = {"SAGEMAKER_TS_BATCH_SIZE": "8", "SAGEMAKER_MODEL_SERVER_WORKERS": "2", "SAGEMAKER_BATCH": "true"}
+    named = unused_variables({**variables, "SAGEMAKER_MULTI_MODEL": "false", "SAGEMAKER_PROGRAM": ""})
+    assert named == ["SAGEMAKER_MODEL_SERVER_WORKERS", "SAGEMAKER_TS_BATCH_SIZE"]
 
 
 def test_only_a_batch_transform_lifts_the_limit_on_rows():
