@@ -166,12 +166,13 @@ def test_a_full_queue_is_a_503(served, hold):
 
 
 def test_a_handler_past_its_timeout_costs_its_worker_and_readiness_until_the_next_is_up(served, hold):
-    response = post(served, "/v2/models/rows/infer", hold.request())
+    response = post(served, "/v2/models/rows/infer", hold.request(), headers={"X-Request-Id": "order-7"})
     assert (response.status_code, "responseTimeout" in response.json()["error"]) == (500, True)
     wait_for(lambda: get(served, "/v2/health/ready").status_code == 503)
     assert post(served, "/v2/models/rows/infer", command("x")).ok
     served.wait_for("/v2/health/ready")
     assert (served.output().count("did not respond"), "WorkerThread.java" in served.output()) == (1, False)
+    assert "(x-request-id 'order-7') failed" in served.output()
 
 
 def test_two_run_at_once_and_neither_leaves_anything_when_it_or_torchserve_is_killed(rows_store, hold):

@@ -7,8 +7,10 @@ import re
 import secrets
 from typing import Callable
 
+from envelopes._core.errors import quote
 from envelopes._core.messages import Reply
 from envelopes._dialects.auto import DIALECT_HEADER, END_MARK_HEADER
+from envelopes._engines.console import say
 from envelopes._engines.engine import Inference, Outcome, Stream
 from envelopes._engines.errors import UNAVAILABLE, Refusal, error_text, worker_died
 from envelopes._engines.servable import Servable
@@ -40,7 +42,7 @@ async def relay(api: TorchServeApi, servable: Servable, key: ModelKey, inference
     if response.chunks is not None:
         return MarkedStream(response, response.chunks, end_mark.encode())
     if response.status >= 400:
-        _raise_if_frontends(response)
+        _raise_if_frontends(response, inference)
     return Reply(response.body, response.headers, response.status)
 
 
@@ -56,7 +58,7 @@ def _target(key: ModelKey, is_workflow: bool, inference: Inference) -> str:
     return "/".join([f"/{route}/{name}", *map(segment, [key.version, *rest])])
 
 
-def _raise_if_frontends(response: Response) -> None:
+def _raise_if_frontends(response: Response, inference: Inference) -> None:
     """The frontend's own messages mislead, and are reworded."""
     if response.status == 413 and not response.body:
         raise Refusal(413, "the request is past TorchServe's max_request_size")
@@ -70,6 +72,9 @@ def _raise_if_frontends(response: Response) -> None:
         raise Refusal(404, text, kind[1].decode(), text)
     if text == "Worker died.":
         message = "the model's worker died, or ran past its responseTimeout; TorchServe starts another"
+        callers_ids = [text for name, text in inference.headers.items() if name.lower() == "x-request-id"]
+        also = f" (x-request-id {quote(callers_ids[0])})" if callers_ids else ""
+        say(f"Request {inference.id}{also} failed: {message}")
         raise worker_died(message, response.status)
 
 
