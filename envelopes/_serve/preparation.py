@@ -12,18 +12,15 @@ from envelopes._engines.console import say
 from envelopes._engines.errors import LaunchError
 from envelopes._engines.native.support import why_java_is_needed
 from envelopes._engines.plan import ModelPlan
-from envelopes._serve.drop_in.config_file import (
-    LACKS,
-    DropIn,
-    find_config_file,
-    read_drop_in,
-    with_torchserves_defaults,
-)
+from envelopes._serve.drop_in.config_file import LACKS, DropIn, find_config_file, read_drop_in
+from envelopes._serve.drop_in.defaults import with_torchserves_defaults
 from envelopes._serve.first_models import first_models, listed_models
 from envelopes._serve.management.inventory import Fingerprint, Store
 from envelopes._serve.options import Options
 from envelopes._serve.properties import read_properties, with_defaults
 from envelopes._serve.unused_keys import warnings_about
+
+_TORCHSERVES_ENVELOPES = ("body", "json", "kserve", "kservev2")
 
 
 class Preparation(NamedTuple):
@@ -42,16 +39,16 @@ class Preparation(NamedTuple):
 def prepare(options: Options) -> Preparation:
     if options.attach:
         return Preparation(options)
-    drop_in = None
     if options.drop_in:
         own = read_properties(find_config_file(options))
         options, drop_in = read_drop_in(options, own)
-    assert options.model_store is not None
-    folder, kserve_config = (options.model_store, None) if drop_in else kserve_layout(options.model_store)
-    if not drop_in:
+        assert options.model_store is not None
+        folder, properties = options.model_store, with_torchserves_defaults(own)
+    else:
+        assert options.model_store is not None
+        drop_in, (folder, kserve_config) = None, kserve_layout(options.model_store)
         own = read_properties(kserve_config, options.ts_config)
-    implied = options.model.properties if options.model else {}
-    properties = {**implied, **with_defaults(with_torchserves_defaults(own) if drop_in else own)}
+        properties = {**(options.model.properties if options.model else {}), **with_defaults(own)}
     if options.management_key_file and options.management_port is None:
         raise LaunchError("--management-key-file goes with --management-port; give that too, or leave it out")
     store, fingerprints = Store(folder), {}
@@ -59,8 +56,17 @@ def prepare(options: Options) -> Preparation:
         fingerprints = store.fingerprints() if options.watch or options.management_port is not None else {}
     plans = listed_models(folder, properties) if drop_in else first_models(folder, properties, options.watch)
     is_native = _runs_natively(options.engine, plans)
-    for warning in [*warnings_about(own, options, is_native), *([LACKS] if drop_in else [])]:
+    for warning in warnings_about(own, options, is_native, plans):
         say(warning)
+    if drop_in:
+        say(LACKS)
+    if drop_in and drop_in.is_plain:
+        say("The /v1 and /v2 routes speak their protocols here, where TorchServe would pass their bodies on unread.")
+    if (envelope := properties["service_envelope"]) in _TORCHSERVES_ENVELOPES:
+        say(
+            f"service_envelope={envelope} is TorchServe's own. It reads a row handler's requests on every route, "
+            "and knows nothing of gRPC; auto, oip and tfserving do."
+        )
     watched = tuple(plan._replace(copies_folder=options.watch) for plan in plans)
     return Preparation(options, store, own, properties, fingerprints, watched, is_native, drop_in)
 

@@ -18,6 +18,8 @@ from envelopes._engines.plan import is_true
 MOST_BYTES = 2**31 - 1  # TorchServe and gRPC both count in 32 bits
 
 _STOCK_ENVELOPES = {"kserve": "tfserving", "json": "tfserving", "kservev2": "oip"}
+# TorchServe takes "true " and an empty variable for false. For these keys, to be kinder would be to be more open.
+_READ_EXACTLY = ("disable_token_authorization", "enable_model_api")
 _PATH_KEYS = ("metrics_config", "plugins_path")
 _SIZE_KEYS = ("max_request_size", "max_response_size")
 _VARIABLE = re.compile(r"\$\$([^$]{2,})\$\$")
@@ -27,17 +29,17 @@ _VARIABLE_PREFIX = "TS_"
 def read_properties(*files: Path | None) -> dict[str, str]:
     """The user's settings, a later file's over an earlier's, with the `TS_*` variables that TorchServe lays on top."""
     properties = {key: value for file in files if file for key, value in _read_file(file).items()}
-    takes_variables = is_true(properties, "enable_envvars_config")
-    for variable, value in os.environ.items():
-        key = variable.removeprefix(_VARIABLE_PREFIX).lower()
-        # KServe sets the envelope whatever the file says.
-        if variable.startswith(_VARIABLE_PREFIX) and value and (takes_variables or key == "service_envelope"):
-            properties[key] = value
+    if is_true(properties, "enable_envvars_config"):
+        for variable, value in os.environ.items():
+            key = variable.removeprefix(_VARIABLE_PREFIX).lower()
+            if variable.startswith(_VARIABLE_PREFIX) and (value or key in _READ_EXACTLY):
+                properties[key] = value
     return {**properties, **{key: os.path.abspath(properties[key]) for key in _PATH_KEYS if properties.get(key)}}
 
 
 def with_defaults(own: Mapping[str, str]) -> dict[str, str]:
-    envelope = own.get("service_envelope") or "auto"
+    """KServe sets the envelope's variable, whatever the file says."""
+    envelope = os.environ.get("TS_SERVICE_ENVELOPE") or own.get("service_envelope") or "auto"
     return {"decode_input_request": "false", **own, "service_envelope": _STOCK_ENVELOPES.get(envelope, envelope)}
 
 
@@ -63,7 +65,8 @@ def _read_file(file: Path) -> dict[str, str]:
         raise LaunchError(f"cannot read {file} as TorchServe's configuration: {error}") from None
     for key, value in properties.items():
         try:
-            properties[key] = _VARIABLE.sub(lambda match: os.environ[match[1]], value).strip()
+            value = _VARIABLE.sub(lambda match: os.environ[match[1]], value)
         except KeyError as error:
             raise LaunchError(f"{key} in {file} needs the environment variable {error}; set it") from None
+        properties[key] = value if key in _READ_EXACTLY else value.strip()
     return properties

@@ -33,6 +33,7 @@ from envelopes._serve.properties import size_limit
 _DRAIN_SECONDS = 25  # within the 30 that Kubernetes gives a pod by default
 _LAST_ANSWERS_SECONDS = 3  # after the engine is lost, callers and probes get a 503 rather than a closed port
 _BODIES_HELD = 4  # of the largest size, by default
+_LEAST_HELD_BY_DROP_IN = 1 << 30  # four of TorchServe's small bodies would refuse callers whom its queue takes
 _ENOUGH_FILES = 1 << 16
 
 
@@ -51,7 +52,9 @@ async def _serve(options: Options) -> None:
     prepared = prepare(options)
     options, drop_in = prepared.options, prepared.drop_in
     max_bytes = size_limit(options.max_bytes, prepared.properties)
-    max_pending_bytes = options.max_pending_bytes or _BODIES_HELD * max_bytes
+    max_pending_bytes = options.max_pending_bytes or max(
+        _BODIES_HELD * max_bytes, _LEAST_HELD_BY_DROP_IN if drop_in else 0
+    )
     if max_pending_bytes < max_bytes:
         raise LaunchError(
             f"--max-pending-bytes must hold one body of {max_bytes:,} bytes; raise it, or lower --max-bytes"

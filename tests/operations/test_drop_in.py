@@ -3,10 +3,11 @@
 import contextlib
 import os
 import subprocess
+from functools import partial
 
 import pytest
 import requests
-from support.rig import SCRIPTS, free_ports, java_environment, stop, wait_for
+from support.rig import SCRIPTS, free_ports, java_environment, stop, together, wait_for
 from support.rollouts import pack, saying
 
 pytestmark = pytest.mark.server
@@ -20,6 +21,8 @@ def handle(rows, context):
     size = context.system_properties["batch_size"]
     return rows and [{"row": repr(row), "name": context.model_name, "batch": size} for row in rows]
 """
+TORCHSERVE = SCRIPTS / "torchserve", "--start", "--foreground", "--ncs", "--model-store", "store"
+DROP_IN = SCRIPTS / "envelopes", "serve", "--drop-in"
 INFER, MANAGE = "inference", "management"
 TEXT = {"headers": {"Content-Type": "text/plain"}}
 SCRIPT = [
@@ -69,7 +72,7 @@ SCRIPT = [
 
 
 @contextlib.contextmanager
-def started(home, *command):
+def started(home, *command, settings=""):
     ports = dict(zip((INFER, MANAGE, "metrics"), free_ports(3)))
     urls = {role: f"http://127.0.0.1:{port}" for role, port in ports.items()}
     (home / "config.properties").write_text(
@@ -77,6 +80,7 @@ def started(home, *command):
         + "grpc_inference_port=0\ngrpc_management_port=0\nmodel_store=store\nload_models=legacy=old.mar\n"
         + "default_workers_per_model=1\nenable_model_api=true\ndisable_token_authorization=true\n"
         + "disable_system_metrics=true\n"
+        + settings
     )
     variables = {**os.environ, **java_environment(), "TMPDIR": str(home), "TEMP": str(home)}
     with (home / "log").open("wb") as log:
@@ -90,9 +94,9 @@ def started(home, *command):
         stop(process)
 
 
-def transcript(urls):
+def transcript(urls, script=SCRIPT):
     lines = []
-    for role, method, path, options in SCRIPT:
+    for role, method, path, options in script:
         response = requests.request(method, urls[role] + path, timeout=120, **options)
         answer = response.text
         if answer.startswith("[") and role == MANAGE:  # the workers' own numbers differ from run to run
@@ -110,17 +114,55 @@ def recorded(tmp_path_factory):
     pack(home / "store", LEGACY, file_name="old.mar", name="old")
     pack(home / "store", saying("one"))
     pack(home / "store", saying("two"), "2.0", "m2.mar", config={"jobQueueSize": 7, "minWorkers": 1, "maxWorkers": 2})
-    with started(home, SCRIPTS / "torchserve", "--start", "--foreground", "--ncs", "--model-store", "store") as urls:
+    with started(home, *TORCHSERVE) as urls:
         return home, transcript(urls)
 
 
 @pytest.mark.parametrize("engine", ["native", "torchserve"])
 def test_a_script_cannot_tell_it_from_torchserve(recorded, engine):
     home, theirs = recorded
-    with started(home, SCRIPTS / "envelopes", "serve", "--drop-in", "--engine", engine) as urls:
+    with started(home, *DROP_IN, "--engine", engine) as urls:
         ours = transcript(urls)
         chosen = requests.get(f"{urls['metrics']}/metrics?name[]=envelopes_requests_total", timeout=10).text
     differences = [f"{one}\n{other}" for one, other in zip(theirs, ours) if one != other]
     assert not differences, "\n\n".join(differences)
     assert ("envelopes_requests_total{" in chosen, "duration" in chosen) == (True, False)
     assert (home / "log").read_text().count("grpc_management_port") == 1
+
+
+def test_an_envelope_of_torchserves_own_answers_as_it_did(tmp_path_factory):
+    home = tmp_path_factory.mktemp("v2", numbered=False)
+    pack(home / "store", "def handle(rows, context):\n    return rows and [[[1, 2], [3, 4]]]\n", file_name="old.mar")
+    body = {"id": "a", "inputs": [{"name": "x", "shape": [1], "datatype": "INT32", "data": [1]}]}
+    script = [(INFER, "POST", path, {"json": body}) for path in ("/predictions/legacy", "/v2/models/legacy/infer")]
+    transcripts = []
+    for command in (TORCHSERVE, DROP_IN):
+        with started(home, *command, settings="service_envelope=kservev2") as urls:
+            transcripts.append(transcript(urls, script))
+    assert [status for _, _, status, _ in transcripts[0]] == [200, 200]
+    assert transcripts[1] == transcripts[0]
+    assert "service_envelope=kservev2 is TorchServe's own" in (home / "log").read_text()
+
+
+def test_it_holds_the_bodies_that_torchserves_queue_would(tmp_path, hold):
+    code = f"""import pathlib, time
+def handle(rows, context):
+    while rows and not pathlib.Path({str(hold.folder)!r}, "release").exists():
+        time.sleep(0.01)
+    return rows and [len(row["body"]) for row in rows]
+"""
+    pack(tmp_path / "store", code, file_name="old.mar")
+    with started(tmp_path, *DROP_IN) as urls:
+
+        def release_once_all_wait():
+            def waiting():
+                return requests.get(f"{urls[MANAGE]}/models/legacy", timeout=10).json()[0]["jobQueueStatus"]
+
+            try:
+                wait_for(lambda: waiting()["pendingRequests"] >= 8, 60)
+            finally:
+                hold.release()
+
+        upload = partial(requests.post, f"{urls[INFER]}/predictions/legacy", bytes(6_000_000), timeout=120)
+        _, *answers = together(release_once_all_wait, *[upload] * 10)
+    assert [answer.text for answer in answers] == ["6000000"] * 10

@@ -63,6 +63,31 @@ def test_each_address_has_tls_or_not_and_grpc_stays_on_loopback(dropped_in):
     assert (drop_in.inference_uses_tls, drop_in.management_uses_tls, drop_in.metrics.uses_tls) == (True, False, False)
 
 
+def test_a_client_ca_is_for_every_port(dropped_in):
+    text = f"{OPEN}management_address=https://127.0.0.1\ncertificate_file=c.pem\nprivate_key_file=k.pem"
+    drop_in = dropped_in(text, tls_client_ca=Path("ca.pem")).drop_in
+    assert (drop_in.inference_uses_tls, drop_in.management_uses_tls, drop_in.metrics.uses_tls) == (True, True, True)
+
+
+def test_variables_count_only_where_torchserve_takes_them(dropped_in, monkeypatch):
+    monkeypatch.setenv("TS_SERVICE_ENVELOPE", "kserve")
+    monkeypatch.setenv("TS_DISABLE_TOKEN_AUTHORIZATION", "")
+    assert dropped_in(OPEN).drop_in.is_plain
+    with pytest.raises(LaunchError, match="would ask for tokens"):
+        dropped_in(OPEN + "enable_envvars_config=true")
+
+
+def test_a_switch_that_is_neither_true_nor_false_is_named(dropped_in, capfd):
+    assert not dropped_in(f"{OPEN}enable_model_api=true \ninstall_py_dep_per_model=yes").drop_in.may_change_models
+    named = [line.partition(", which counts as false")[0] for line in capfd.readouterr().err.splitlines()]
+    assert named[:2] == ["enable_model_api is 'true '", "install_py_dep_per_model is 'yes'"]
+
+
+def test_settings_for_a_version_that_is_not_there_are_named(dropped_in, capfd):
+    dropped_in(OPEN + 'load_models=1.mar\nmodels={"m": {"1": {"batchSize": 2}, "1.0": {"batchSize": 4}}}')
+    assert "has settings for m 1.0, but" in capfd.readouterr().err
+
+
 def test_a_flag_beats_the_file_and_the_key_is_named(dropped_in, capfd):
     assert dropped_in(f"{OPEN}grpc_inference_port=1", grpc_port=2).options.grpc_port == 2
     assert "no effect here: grpc_inference_port." in capfd.readouterr().err
@@ -72,6 +97,7 @@ def test_a_flag_beats_the_file_and_the_key_is_named(dropped_in, capfd):
     ("text", "words"),
     [
         ("model_store=store", "--api-key-file and --management-key-file"),
+        ("model_store=store\ndisable_token_authorization=true ", "disable_token_authorization is 'true '"),
         (OPEN + "keystore=keystore.p12", "keystore.p12.*--tls-cert"),
         (OPEN + "management_address=https://127.0.0.1:8444", "certificate_file"),
         (OPEN + "inference_address=unix:/run/ts.sock", "inference_address must be"),
@@ -88,10 +114,12 @@ def test_what_it_refuses_to_start_on(dropped_in, text, words):
 
 @pytest.mark.parametrize(("is_native", "named"), [(True, ", vmargs."), (False, ".")])
 def test_a_key_is_honoured_or_named(is_native, named):
-    own = {"vmargs": "-Xmx1g", "job_queue_size": "5", "job_que_size": "5", "load_models": "all"}
+    own = {"vmargs": "-Xmx1g", "job_queue_size": "5", "job_que_size": "5", "plugins_path": "/p"}
+    own["model_snapshot"] = '{"models": {"m": {"1.0": {"marName": "m.mar", "responseTimeOut": 9}}}}'
     own["models"] = '{"m": {"1.0": {"batchSize": 2, "batchsize": 2}}}'
-    (warning,) = warnings_about(own, Options(), is_native)
-    assert warning.endswith(f"no effect here: batchsize (in models), job_que_size, load_models{named}")
+    warning, _ = warnings_about(own, Options(), is_native)
+    unused = "batchsize (in models), job_que_size, plugins_path, responseTimeOut (in model_snapshot)"
+    assert warning.endswith(f"no effect here: {unused}{named}")
 
 
 def test_tls_and_tokens_get_warnings_of_their_own():

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,12 +17,6 @@ _ADDRESS = re.compile(r"(https?)://([^:/]+)(?::([0-9]{1,5}))?", re.IGNORECASE)
 # The port without the key, and with an address that names none: over http, and over https.
 _PORTS = {"inference": (8080, 80, 443), "management": (8081, 8081, 8444), "metrics": (8082, 8082, 8445)}
 _GRPC_PORT = 7070
-_DEFAULTS = {
-    "decode_input_request": "true",
-    "job_queue_size": "100",
-    "max_request_size": "6553500",
-    "max_response_size": "6553500",
-}
 LACKS = (
     "Unlike TorchServe, this server keeps no snapshots, downloads no archives, and has no /workflows, no "
     "/api-description and none of TorchServe's own gRPC services."
@@ -57,14 +49,6 @@ def find_config_file(options: Options) -> Path | None:
     return Path(variable) if variable else options.ts_config or (usual if usual.is_file() else None)
 
 
-def with_torchserves_defaults(own: Mapping[str, str]) -> dict[str, str]:
-    has_gpu = shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-    properties = {**_DEFAULTS, **own}
-    if not whole_property(own, "default_workers_per_model") and (not has_gpu or own.get("number_of_gpu") == "0"):
-        properties["default_workers_per_model"] = str(_core_count())
-    return properties
-
-
 def read_drop_in(options: Options, own: Mapping[str, str]) -> tuple[Options, DropIn]:
     inference, management, metrics = (_address(own, role) for role in _PORTS)
     has_metrics = is_true(own, "enable_metrics_api", True)
@@ -81,6 +65,8 @@ def read_drop_in(options: Options, own: Mapping[str, str]) -> tuple[Options, Dro
         "model_store": options.model_store or _store(own),
     }
     has_tls_flags = bool(options.tls_cert or options.tls_key)
+    if has_tls_flags or options.tls_client_ca:  # these flags are for every port
+        inference, management, metrics = (one._replace(uses_tls=True) for one in (inference, management, metrics))
     if not has_tls_flags:
         wants_tls = inference.uses_tls or management.uses_tls or (has_metrics and metrics.uses_tls)
         from_file |= _certificate(own, wants_tls or is_true(own, "enable_grpc_ssl"))
@@ -90,15 +76,17 @@ def read_drop_in(options: Options, own: Mapping[str, str]) -> tuple[Options, Dro
     if options.http_port and options.http_port == options.management_port:
         raise LaunchError("inference and management need a port each; change management_address")
     if not is_true(own, "disable_token_authorization") and not (options.api_key_file and options.management_key_file):
+        written = own.get("disable_token_authorization")
+        since = "" if written is None else f", since disable_token_authorization is {quote(written)}"
         raise LaunchError(
-            "TorchServe would ask for tokens here; give --api-key-file and --management-key-file, "
+            f"TorchServe would ask for tokens here{since}; give --api-key-file and --management-key-file, "
             "or set disable_token_authorization=true"
         )
     return options, DropIn(
-        metrics._replace(uses_tls=metrics.uses_tls or has_tls_flags) if has_metrics else None,
+        metrics if has_metrics else None,
         "" if "host" in options.given else own.get("grpc_inference_address") or "127.0.0.1",
-        inference.uses_tls or has_tls_flags,
-        management.uses_tls or has_tls_flags,
+        inference.uses_tls,
+        management.uses_tls,
         not own.get("service_envelope"),
         is_true(own, "enable_model_api"),
     )
@@ -130,18 +118,5 @@ def _certificate(own: Mapping[str, str], is_wanted: bool) -> dict[str, Path]:
     if not is_wanted:
         return {}
     if not (own.get("certificate_file") and own.get("private_key_file")):
-        raise LaunchError("https needs certificate_file and private_key_file, or --tls-cert and --tls-key")
+        raise LaunchError("TLS needs certificate_file and private_key_file, or --tls-cert and --tls-key")
     return {"tls_cert": Path(own["certificate_file"]), "tls_key": Path(own["private_key_file"])}
-
-
-def _core_count() -> int:
-    """As Java counts them: within a container's limit."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return min(count, math.ceil(quota / period))
-    return count

@@ -33,5 +33,6 @@ async def _no_route(plane: DataPlane, request: HttpRequest, record: RequestRecor
     raise Refusal(404, "Requested resource is not found, please refer to API document.", "ResourceNotFoundException")
 
 
+_VERBS = ("GET", "HEAD", "POST", "PUT", "DELETE", "PATCH", "OPTIONS")
 # It goes last, and leaves the other protocols' paths to the router.
-NO_OTHER_ROUTE = Route(("GET", "HEAD", "POST", "PUT", "DELETE"), "(?!/v[12]/).*", _no_route, "", torchserves_form)
+NO_OTHER_ROUTE = Route(_VERBS, "(?!/v[12]/).*", _no_route, "", torchserves_form)
