@@ -18,6 +18,7 @@ class OnGpus:
     def __init__(self):
         self.now, self.descriptions, self.restarted_at = 0.0, 0, []
         self.worker = WorkerState("9000", "then", True, 1, 0)
+        self.others = []
 
     async def default_urls(self):
         return {"m": "m.mar"}
@@ -27,7 +28,7 @@ class OnGpus:
 
     async def registrations(self, name):
         self.descriptions += 1
-        return [Registration("m", "1", "m.mar", ModelSettings(1, 1), [self.worker], True, 10)]
+        return [Registration("m", "1", "m.mar", ModelSettings(1, 1), [self.worker], True, 10), *self.others]
 
     async def restart_workers(self, key, least, most):
         self.restarted_at.append(self.now)
@@ -53,6 +54,17 @@ def test_a_settled_gpu_model_is_described_once_a_minute(followed):
     api, catalogue, follow = followed
     follow(180)
     assert (api.descriptions, catalogue.why_not_ready()) == (3, None)
+
+
+def test_a_version_that_was_registered_anew_between_two_looks_is_another(followed):
+    api, catalogue, follow = followed
+    seen = []
+    for worker_id in ("9001", "9001", "9002"):
+        workers = [WorkerState(worker_id, "then", True, 2, 0)]
+        api.others = [Registration("m", "2", "m2.mar", ModelSettings(1, 1), workers, True, 10)]
+        follow(61)
+        seen.append(catalogue.lookup("m", "2"))
+    assert [one is seen[0] for one in seen] == [True, True, False]
 
 
 def test_a_dead_model_is_revived_but_a_slow_load_is_not_cut_short(followed):

@@ -108,7 +108,10 @@ class Follower:
             return servable
 
         for registration in (one for one in found if not one.name.startswith(node_prefixes)):
-            servable = keep(registration.name, registration.version, False)
+            key = registration.name, registration.version, False
+            if key in known and self._has_lost_its_queue(known[key], registration):
+                del known[key]
+            servable = keep(*key)
             _update(servable, current[servable], registration)
         for name in workflows:
             nodes = [one for one in found if one.name.startswith(f"{name}__")]
@@ -118,6 +121,16 @@ class Follower:
             if servable not in current or servable.is_switched_off:
                 followed.traffic.recall()
         self.followed = current
+
+    def _has_lost_its_queue(self, servable: Servable, registration: Registration) -> bool:
+        """A version may be removed and registered again between two looks, and TorchServe never answers its old queue.
+
+        Only its new workers show that. It is then followed as another servable, so that those requests go to the
+        default. The default's own requests stay, since they may well be in the new queue.
+        """
+        is_default = self._described[servable.name].registrations[0] is registration
+        is_being_revived = self.followed[servable].is_being_revived
+        return _has_new_workers(servable, registration) and not (is_default or is_being_revived)
 
     async def _revive_the_dead(self) -> None:
         """Scaling is the one way to get new workers for a model that TorchServe has given up."""
@@ -134,9 +147,14 @@ class Follower:
                     await asyncio.shield(self._api.restart_workers(followed.key, *servable.settings[:2]))
 
 
+def _has_new_workers(servable: Servable, registration: Registration) -> bool:
+    """Whether none of its workers is left. One that was restarted keeps its id and start time."""
+    before = {worker[:2] for worker in servable.workers}
+    return bool(before) and before.isdisjoint(worker[:2] for worker in registration.workers)
+
+
 def _update(servable: Servable, followed: Followed, registration: Registration) -> None:
-    # A restarted worker keeps its id and start time. All new workers may mean another archive under this name.
-    if servable.workers and {one[:2] for one in servable.workers}.isdisjoint(one[:2] for one in registration.workers):
+    if _has_new_workers(servable, registration):  # which may mean another archive under this name
         if not followed.is_being_revived:
             servable.schema, servable.has_loaded, servable.is_required = None, False, False
         followed.is_being_revived = False
