@@ -81,7 +81,8 @@ def guarded():
 
 def test_without_the_key_file_it_says_what_to_give(guarded):
     with gateway(None, "--attach", *guarded.urls, wait=None) as running:
-        assert (running.process.wait(60), "--key-file" in running.output()) == (1, True)
+        assert running.process.wait(60) == 1
+        assert "--key-file" in running.output()
 
 
 def test_swapped_addresses_are_noticed(guarded):
