@@ -12,6 +12,7 @@ from envelopes._engines.console import say
 from envelopes._engines.errors import LaunchError
 from envelopes._engines.native.support import why_java_is_needed
 from envelopes._engines.plan import ModelPlan
+from envelopes._engines.torchserve.configuration import TORCHSERVES_ENVELOPES
 from envelopes._serve.drop_in.config_file import LACKS, DropIn, find_config_file, read_drop_in
 from envelopes._serve.drop_in.defaults import with_torchserves_defaults
 from envelopes._serve.first_models import first_models, listed_models
@@ -19,8 +20,6 @@ from envelopes._serve.management.inventory import Fingerprint, Store
 from envelopes._serve.options import Options
 from envelopes._serve.properties import read_properties, with_defaults
 from envelopes._serve.unused_keys import warnings_about
-
-_TORCHSERVES_ENVELOPES = ("body", "json", "kserve", "kservev2")
 
 
 class Preparation(NamedTuple):
@@ -62,7 +61,7 @@ def prepare(options: Options) -> Preparation:
         say(LACKS)
     if drop_in and drop_in.is_plain:
         say("The /v1 and /v2 routes speak their protocols here, where TorchServe would pass their bodies on unread.")
-    if (envelope := properties["service_envelope"]) in _TORCHSERVES_ENVELOPES:
+    if (envelope := properties["service_envelope"]) in TORCHSERVES_ENVELOPES:
         say(
             f"service_envelope={envelope} is TorchServe's own. It reads a row handler's requests on every route, "
             "and knows nothing of gRPC; auto, oip and tfserving do."

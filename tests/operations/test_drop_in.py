@@ -136,12 +136,13 @@ def test_an_envelope_of_torchserves_own_answers_as_it_did(tmp_path_factory):
     body = {"id": "a", "inputs": [{"name": "x", "shape": [1], "datatype": "INT32", "data": [1]}]}
     script = [(INFER, "POST", path, {"json": body}) for path in ("/predictions/legacy", "/v2/models/legacy/infer")]
     transcripts = []
-    for command in (TORCHSERVE, DROP_IN):
+    for command in (TORCHSERVE, DROP_IN, (*DROP_IN, "--engine", "torchserve")):
         with started(home, *command, settings="service_envelope=kservev2") as urls:
             transcripts.append(transcript(urls, script))
     assert [status for _, _, status, _ in transcripts[0]] == [200, 200]
-    assert transcripts[1] == transcripts[0]
-    assert "service_envelope=kservev2 is TorchServe's own" in (home / "log").read_text()
+    assert transcripts[1:] == [transcripts[0]] * 2
+    log = (home / "log").read_text()
+    assert ("service_envelope=kservev2 is TorchServe's own" in log, "Traceback" in log) == (True, False)
 
 
 def test_it_holds_the_bodies_that_torchserves_queue_would(tmp_path, hold):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from envelopes._engines.environment import worker_environment
 
+TORCHSERVES_ENVELOPES = ("body", "json", "kserve", "kservev2")
+
 # A schema or an error must pass however small the limit is, since TorchServe kills a worker whose reply is too large.
 _LEAST_FRONTEND_REPLY_BYTES = 1 << 20
 _DEFAULTS = {"disable_system_metrics": "true", "job_queue_size": "1000", "prefer_direct_buffer": "true"}

@@ -15,6 +15,7 @@ from envelopes._engines.errors import Refusal
 from envelopes._engines.plan import ONE_FOR_EACH_DEVICE, ModelPlan
 from envelopes._engines.servable import Servable, error_summary
 from envelopes._engines.torchserve.api import ModelKey, TorchServeApi
+from envelopes._engines.torchserve.configuration import TORCHSERVES_ENVELOPES
 from envelopes._engines.torchserve.connections import Unreachable
 from envelopes._engines.torchserve.deployment import Deployment
 from envelopes._engines.torchserve.frontend import Frontend, run_frontend
@@ -28,6 +29,7 @@ class StartedEngine(FrontendEngine):
     def __init__(self, properties: Mapping[str, str], max_bytes: int, verbose: bool) -> None:
         super().__init__()
         self._launching = run_frontend(properties, max_bytes, verbose)
+        self._has_stock_envelope = properties["service_envelope"] in TORCHSERVES_ENVELOPES
         self._log_reader = LogReader(self._on_worker_end, verbose)
         self._stack = contextlib.AsyncExitStack()
         self._frontend: Frontend
@@ -68,7 +70,8 @@ class StartedEngine(FrontendEngine):
     def answers_describe(self, servable: Servable) -> bool:
         assert servable.plan is not None
         config = servable.plan.archive.config
-        is_bare = str((config.get("envelope") or {}).get("enabled")).lower() == "false"  # it would only fail
+        # Without an envelope of ours, the call would reach the handler, and only fail.
+        is_bare = self._has_stock_envelope or str((config.get("envelope") or {}).get("enabled")).lower() == "false"
         return not (is_bare or config.get("sequenceBatching") is True or config.get("continuousBatching") is True)
 
     async def load(self, plan: ModelPlan) -> Servable:
