@@ -56,7 +56,10 @@ def add_files(source: ModelSource, folder: Path, stage: Stage) -> None:
         if any(folder.glob(pattern)):
             break
     else:
-        raise PackError(f"{source.path or source.name} has no weights: no model.safetensors or pytorch_model.bin")
+        raise PackError(
+            f"{source.path or source.name} has no model.safetensors or pytorch_model.bin; "
+            "if its weights are an ONNX file, pack a copy of that file"
+        )
     for path in sorted({path for one in (*_SETTINGS, pattern) for path in folder.glob(one) if path.is_file()}):
         # The index of another set of weights would send transformers looking for it.
         if not path.name.endswith(".index.json") or path.match(f"{pattern}.index.json"):

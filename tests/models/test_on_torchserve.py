@@ -41,3 +41,7 @@ def test_embeddings_alone_together_and_in_every_dialect(url):
         requests.post(route, json={"inputs": TEXTS[:1]}, timeout=60).json()["outputs"],
     ):
         np.testing.assert_allclose(answer, expected[:1], atol=1e-5)
+    as_openai = requests.post(
+        route, json={"input": TEXTS[0]}, headers={"envelopes-dialect": "openai-embeddings"}, timeout=60
+    )
+    np.testing.assert_allclose(as_openai.json()["data"][0]["embedding"], expected[0], atol=1e-5)
