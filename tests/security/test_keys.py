@@ -11,7 +11,7 @@ from support.guarded import INFER, ask, grpc_infer, grpc_request, refusal_at_sta
 from support.rig import wait_for
 
 from envelopes._engines.errors import LaunchError
-from envelopes._gateway.access import following
+from envelopes._gateway.access import changing_files
 from envelopes._gateway.access.keys import KeyFile
 from envelopes._gateway.rest.routes import ROUTES
 from envelopes._gateway.rpc import tfserving_protos, v2_protos
@@ -42,7 +42,7 @@ def channel(served):
 
 @pytest.fixture
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(following, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(changing_files, "POLL_SECONDS", 0.02)
 
 
 def key_file(folder, content):
