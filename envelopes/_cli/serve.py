@@ -132,7 +132,7 @@ def _check(options: Options) -> None:
     if attach and options.ts_config:
         raise click.ClickException("--ts-config cannot change a TorchServe that already runs; leave it out")
     if options.key_file and not attach:
-        raise click.ClickException("--key-file goes with --attach; leave it out")
+        raise click.ClickException("--key-file goes with --attach; for your callers' keys, use --api-key-file")
     if model_store is not None and not model_store.is_dir():
         raise click.ClickException(
             f"the model store {str(model_store)!r} is not a folder; name the one that holds the .mar files, "

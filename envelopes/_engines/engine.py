@@ -7,8 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Union
 
+from envelopes._core.errors import quote
 from envelopes._core.messages import Body, Reply
 from envelopes._engines.catalogue import Catalogue
+from envelopes._engines.console import say
 from envelopes._engines.plan import ModelPlan
 from envelopes._engines.servable import Servable
 from envelopes._schema.schema import Schema
@@ -36,6 +38,12 @@ class Inference:
         self.content_type = content_type
         self.body = body
         self.size = size
+
+    def log_failure(self, message: str) -> None:
+        """For a fault that the worker did not live to log."""
+        callers_ids = [text for name, text in self.headers.items() if name.lower() == "x-request-id"]
+        also = f" (x-request-id {quote(callers_ids[0])})" if callers_ids else ""
+        say(f"Request {self.id}{also} failed: {message}")
 
 
 class Stream(ABC):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from abc import ABC
+from collections.abc import Iterable
 from typing import Any, Callable, TypeVar
 
 from envelopes._core.errors import quote
@@ -43,14 +44,15 @@ class Predictor:
             self._takes_parameters[method_name] = takes_parameters(method)
         if self._takes_parameters[method_name]:
             return method(inputs, parameters)
-        if parameters and not self._has_warned:  # not refused, since clients and proxies add parameters of their own
-            self._has_warned = True
-            logger.warning(
-                "A request's parameters %s have no effect, because %s has no argument named parameters",
-                quote(list(parameters)),
-                method_name,
-            )
+        if parameters:
+            self.warn_of_unseen(parameters, f"{method_name} has no argument named parameters")
         return method(inputs)
+
+    def warn_of_unseen(self, names: Iterable[str], reason: str) -> None:
+        """They are not refused, since clients and proxies add parameters for ends of their own."""
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("A request's parameters %s have no effect, because %s", quote(list(names)), reason)
 
     def describe(self, rows: Any, context: Any) -> list[Any]:
         return [self._handler.describe_handle()]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from envelopes._core.datatypes import DTYPES
-from envelopes._core.errors import RequestError
+from envelopes._core.errors import RequestError, quote
 from envelopes._core.json_reader import detached
 from envelopes._core.messages import Reply, Request
 from envelopes._core.tensor import Outputs, Tensor
@@ -43,6 +43,11 @@ class TensorCalls(DialectCalls):
             raise RequestError("the model takes tensors, and the request has none")
         # An opaque tensor stays one, since an array would lose its shape.
         arrays = {name: one.numpy() if one.datatype in DTYPES else one for name, one in request.inputs.items()}
+        for name, tensor in request.inputs.items():
+            if tensor.parameters and tensor.parameters.keys() != {"content_type"}:
+                self._predictor.warn_of_unseen(
+                    tensor.parameters, f"they are on input {quote(name)}, not on the request"
+                )
         length, key = _length_and_key(request)
         return Job(self, exchange, request, arrays, length, None if exchange.is_explain else key)
 

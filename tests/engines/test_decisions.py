@@ -165,7 +165,8 @@ def test_settings_have_torchserves_precedence(tmp_path, capfd):
     # The mere presence of model-config.yaml sets both timeouts.
     own = archive_with(tmp_path, {"batchSize": 0, "maxBatchDelay": 0, "minWorkers": 2, "maxWorkers": 2})
     assert plan_for(own, properties).settings[:6] == (2, 2, 4, 0, 120, 120)
-    assert (plan_for(own, properties, batch_size=9).settings.batch_size, printed(capfd)) == (9, "")
+    assert "resets responseTimeout to 120" in printed(capfd)
+    assert plan_for(own, properties, batch_size=9).settings.batch_size == 9
 
 
 def test_a_setting_that_torchserve_would_pass_over_is_named(tmp_path, capfd):

@@ -91,6 +91,11 @@ def test_a_plain_caller_hears_of_a_death_in_torchserves_words(served):
     wait_for(lambda: "A worker crashed (Segmentation fault)" in served.output() and "in _suffer" in served.output())
 
 
+def test_the_log_names_the_request_under_which_a_worker_died(served):
+    requests.post(f"{served.url}/predictions/single", "exit", headers={"X-Request-Id": "blame-me"}, timeout=60)
+    wait_for(lambda: "(x-request-id 'blame-me') failed: the model's worker died" in served.output(), 10, served.output)
+
+
 def test_with_no_retries_nothing_runs_twice(served, calls):
     assert orders(served, "once", "a", "b", "exit", "c") == [500] * 4
     assert sorted(calls.read_text().split()) == ["a", "b", "c", "exit"]

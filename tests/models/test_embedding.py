@@ -8,9 +8,10 @@ import torch
 import transformers
 from models.tiny import BERT, TEXTS, byte_tokenizer, saved, served
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
 
 from envelopes.packed._huggingface.pooling import POOLINGS
+
+modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules", reason="needs Python 3.10")
 
 SPACED = ["  A fine film.\n", "dull", " ", "Ünï 🙂 " * 20]
 PROMPTS = {"query": "Ask: ", "passage": "Say: "}

@@ -179,6 +179,15 @@ def test_the_log_says_once_that_parameters_have_no_effect(caplog):
     ]
 
 
+def test_the_log_says_that_an_inputs_parameters_have_no_effect(caplog):
+    model = LocalModel(predicting(lambda inputs, _: inputs))
+    for parameters in ({"content_type": "np"}, {"max_tokens": 3}):
+        assert model.send(v2({**entry("x", [1], [1]), "parameters": parameters})).status == 200
+    assert caplog.messages == [
+        "A request's parameters ['max_tokens'] have no effect, because they are on input 'x', not on the request"
+    ]
+
+
 def test_an_argument_with_a_default_is_not_taken_for_the_parameters():
     class Scaling(TensorHandler):
         def predict(self, inputs, scale=2):

@@ -260,6 +260,7 @@ class Worker:
                 job.isolation = isolation
                 retried.append(job)
             else:
+                job.inference.log_failure(message)
                 job.fail(worker_died(message))
         return retried
 

@@ -7,10 +7,8 @@ import re
 import secrets
 from typing import Callable
 
-from envelopes._core.errors import quote
 from envelopes._core.messages import Reply
 from envelopes._dialects.auto import DIALECT_HEADER, END_MARK_HEADER
-from envelopes._engines.console import say
 from envelopes._engines.engine import Inference, Outcome, Stream
 from envelopes._engines.errors import UNAVAILABLE, Refusal, error_text, worker_died
 from envelopes._engines.servable import Servable
@@ -72,9 +70,7 @@ def _raise_if_frontends(response: Response, inference: Inference) -> None:
         raise Refusal(404, text, kind[1].decode(), text)
     if text == "Worker died.":
         message = "the model's worker died, or ran past its responseTimeout; TorchServe starts another"
-        callers_ids = [text for name, text in inference.headers.items() if name.lower() == "x-request-id"]
-        also = f" (x-request-id {quote(callers_ids[0])})" if callers_ids else ""
-        say(f"Request {inference.id}{also} failed: {message}")
+        inference.log_failure(message)
         raise worker_died(message, response.status)
 
 
