@@ -1,5 +1,6 @@
 """What `envelopes serve` decides from files and settings, with no server."""
 
+import asyncio
 import json
 import sys
 
@@ -134,15 +135,20 @@ def test_a_snapshot_that_names_no_default_has_the_highest(tmp_path):
     assert [entry.version for entry in entries] == ["2", "1"]
 
 
+async def quiet_reader():
+    """On Python 3.9, it can be made only inside an event loop."""
+    return LogReader(lambda worker_id, model: None, verbose=False)
+
+
 def test_the_log_shows_a_handlers_lines_and_not_torchserves(capfd):
-    reader = LogReader(lambda worker_id, model: None, verbose=False)
+    reader = asyncio.run(quiet_reader())
     for message in ("Torch worker started.", "[PID]12", "mine \x1b[2J"):
         reader.take(f"\x7fMODEL_LOG\x7fW-9000-m_1.0-stdout\x7f{message}")
     assert printed(capfd) == "[m_1.0] mine \\x1b[2J\n"
 
 
 def test_the_log_shows_a_java_error_without_its_frames(capfd):
-    reader = LogReader(lambda worker_id, model: None, verbose=False)
+    reader = asyncio.run(quiet_reader())
     for line in ("a.Outer: x", "\tat a.B.c(B.java:1) ~[b.jar:?]", "Caused by: a.Inner: y", "\t... 7 more"):
         reader.take(line)
     assert printed(capfd) == "[TorchServe] a.Outer: x\n[TorchServe] Caused by: a.Inner: y\n"

@@ -6,7 +6,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models.tiny import BERT, SIZES, TEXTS, WORDS, alone, saved, served
+from models.tiny import BERT, SIZES, TEXTS, WORDS, alone, saved, served, word_tokenizer
 
 XLNET = {"vocab_size": len(WORDS), "d_model": 8, "n_layer": 1, "n_head": 2, "d_inner": 8, "initializer_range": 0.5}
 GPT2 = {**SIZES, "n_positions": 32, "initializer_range": 0.5, "bos_token_id": 2, "eos_token_id": 3}
@@ -28,7 +28,9 @@ LIKE_LENGTHS = ["a fine film", "dull", "a dull dull film is this", "", "fine ."]
 )
 def test_padding_changes_nothing(tmp_path, caplog, family, sizes, can_share):
     config = getattr(transformers, f"{family}Config")(**sizes)
-    model, tokenizer = saved(tmp_path, f"{family}ForSequenceClassification", config)
+    own_inputs = {"Bart": ["input_ids", "attention_mask"], "FNet": ["input_ids", "token_type_ids"]}
+    tokenizer = word_tokenizer(model_input_names=own_inputs[family]) if family in own_inputs else word_tokenizer()
+    model, _ = saved(tmp_path, f"{family}ForSequenceClassification", config, tokenizer)
     found = served(tmp_path, "text-classification").infer({"text": LIKE_LENGTHS + TEXTS})
     expected = torch.cat([alone(model, tokenizer, text).logits for text in LIKE_LENGTHS + TEXTS])
     np.testing.assert_allclose(found["logits"], expected, atol=2e-5)

@@ -6,6 +6,7 @@ Its model has a prompt, lower case, a `truncate_dim` of 5, and a `max_seq_length
 from pathlib import Path
 
 import numpy as np
+from models.tiny import needs_transformers_5
 from packing.tools import loaded
 
 TEXTS = ["  A fine film.\n", "Ada Lovelace lives in Oslo", "Ünï 🙂 " * 20]
@@ -16,6 +17,7 @@ EVERY_THIRD_NUMBER = [
 ]
 
 
+@needs_transformers_5  # which wrote its tokenizer
 def test_an_embedder_keeps_its_vectors():
     model = loaded(Path(__file__).parent / "fixtures" / "embedder-0.1.0.mar")
     np.testing.assert_allclose(model.infer({"text": TEXTS})["embedding"][:, ::3], EVERY_THIRD_NUMBER, atol=5e-6)

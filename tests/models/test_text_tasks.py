@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from models.tiny import BERT, TEXTS, WORDS, alone, saved, served, texts_of
+from models.tiny import BERT, TEXTS, WORDS, alone, needs_transformers_5, saved, served, texts_of
 from sentence_transformers import CrossEncoder
 
 NLI = {0: "contradiction", 1: "neutral", 2: "entailment"}
@@ -59,6 +59,7 @@ def test_a_reranker_scores_pairs_or_one_query_with_many_documents(tmp_path):
         handler.infer({"text": TEXTS[:2], "text_pair": TEXTS[:3]})
 
 
+@needs_transformers_5  # and the sentence-transformers that goes with it
 def test_a_reranker_whose_prompt_would_be_left_out_is_refused(tmp_path):
     saved(tmp_path / "bare", "BertForSequenceClassification", transformers.BertConfig(**BERT, num_labels=1))
     library = CrossEncoder(str(tmp_path / "bare"), prompts={"web": "this is"}, default_prompt_name="web")

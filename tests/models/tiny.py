@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -16,6 +17,8 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "fine", "dull", "fil
 TEXTS = ["a fine fine film", "dull", "", "a dull film " * 30]
 SIZES = {"vocab_size": len(WORDS), "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 BERT = {**SIZES, "intermediate_size": 8, "max_position_embeddings": 32, "initializer_range": 0.5}
+
+needs_transformers_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs transformers 5")
 
 
 def word_tokenizer(**settings):
@@ -33,7 +36,7 @@ def byte_tokenizer(**settings):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: index for index, token in enumerate(alphabet)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    special = {"eos_token": "<end>", "pad_token": "<end>"}
+    special = {"eos_token": "<end>", "pad_token": "<end>", "model_input_names": ["input_ids", "attention_mask"]}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **{**special, **settings})
 
 

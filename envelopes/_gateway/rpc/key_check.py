@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Sequence
-from functools import partial
 from typing import Any
 
 import grpc
@@ -27,7 +26,10 @@ class KeyCheck:
     def service(self, call: Any) -> Any:
         handler = next(filter(None, (service.service(call) for service in self._services)), None)
         authorization = dict(call.invocation_metadata).get(KEY_HEADER, "")
-        refuse = partial(self._refuse, call.method.rpartition("/")[2], handler is not None, authorization)
+
+        async def refuse(requests: AsyncIterator[bytes], context: Any) -> None:
+            await self._refuse(call.method.rpartition("/")[2], handler is not None, authorization, context)
+
         if call.method not in _PROBES and not self._keys.admits(authorization):
             return grpc.stream_stream_rpc_method_handler(refuse)
         if handler is None:
@@ -49,7 +51,7 @@ class KeyCheck:
             return grpc.stream_stream_rpc_method_handler(stream)
         return grpc.stream_unary_rpc_method_handler(unary)
 
-    async def _refuse(self, method: str, is_known: bool, authorization: str, requests: Any, context: Any) -> None:
+    async def _refuse(self, method: str, is_known: bool, authorization: str, context: Any) -> None:
         refusal = unauthorized(authorization)
         record = new_record(method, _KeylessContext(context))
         record.method, record.status = method if is_known else "", refusal.status
