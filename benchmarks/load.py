@@ -15,8 +15,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
-_ROUNDS = 5
-_WARM_UP_ROUNDS = 4  # for Java's compiler
 _REPORT = """
 function done(summary, latency)
   local errors = summary.errors
@@ -42,12 +40,14 @@ class Measurement(NamedTuple):
 Load = Callable[[int, int], Measurement]  # takes the connections and the seconds
 
 
-def in_turns(loads: Mapping[str, Load], connections: int, seconds: int) -> dict[str, Measurement]:
+def in_turns(
+    loads: Mapping[str, Load], connections: int, seconds: int, rounds: int = 5, warm_up_rounds: int = 4
+) -> dict[str, Measurement]:
     """Each load's median round. They take turns, so that a machine whose speed drifts favours none of them."""
     for load in loads.values():
-        load(connections, _WARM_UP_ROUNDS * seconds)
-    rounds = [{name: load(connections, seconds) for name, load in loads.items()} for _ in range(_ROUNDS)]
-    return {name: sorted(one[name] for one in rounds)[_ROUNDS // 2] for name in loads}
+        load(connections, warm_up_rounds * seconds)  # for Java's compiler, above all
+    measured = [{name: load(connections, seconds) for name, load in loads.items()} for _ in range(rounds)]
+    return {name: sorted(one[name] for one in measured)[rounds // 2] for name in loads}
 
 
 def http_load(url: str, body: bytes, headers: Mapping[str, str], connections: int, seconds: int) -> Measurement:

@@ -89,7 +89,7 @@ def _microseconds_a_request(server: Gateway, folder: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--against", type=Path, help="another checkout, to be run with everything off")
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:

@@ -19,10 +19,9 @@ import torch
 from support.gateway import gateway
 from support.rig import SCRIPTS, free_ports, stop, torchserve, wait_for
 from transformers import AutoModel, AutoTokenizer
-from tritonclient.grpc import service_pb2
 
 import envelopes
-from benchmarks.load import Load, Measurement, grpc_load, http_load, in_turns
+from benchmarks.load import Load, Measurement, http_load, in_turns
 from benchmarks.servers import MODELS
 from benchmarks.tables import LATENCY_CORNER, print_heading, print_row
 
@@ -31,6 +30,7 @@ _TEXT = "An envelope is pure overhead, so a real model should hardly notice it."
 _BATCH_SIZES = (1, 16)
 _CONNECTIONS = 32
 _SECONDS = 3
+_ROUNDS = 9  # the gaps are small beside the drift of a shared machine
 
 
 def main() -> None:
@@ -45,13 +45,12 @@ def main() -> None:
             litserve = {name: stack.enter_context(_litserve(size)) for name, size in names.items()}
             routes: dict[str, Callable[[str], Load]] = {
                 "transformers, with no server": lambda name: _in_process(names[name]),
-                "plain TorchServe": partial(_over_http, plain.url),
                 "native": partial(_over_http, running.url),
-                "native-grpc": partial(_over_grpc, running.grpc),
+                "plain TorchServe": partial(_over_http, plain.url),
                 "LitServe": lambda name: _over_litserve(litserve[name]),
             }
             columns = [
-                in_turns({label: route(name) for label, route in routes.items()}, _CONNECTIONS, _SECONDS)
+                in_turns({label: route(name) for label, route in routes.items()}, _CONNECTIONS, _SECONDS, _ROUNDS, 1)
                 for name in names
             ]
     print_heading(LATENCY_CORNER, [f"`batchSize` {size}" for size in _BATCH_SIZES])
@@ -68,7 +67,9 @@ def _in_process(batch_size: int) -> Load:
     def load(connections: int, seconds: int) -> Measurement:
         ends = [time.perf_counter()]
         while ends[-1] < ends[0] + seconds:
-            model(**tokenizer([_TEXT] * batch_size, return_tensors="pt"))
+            tokens = tokenizer([_TEXT] * batch_size, padding=True, truncation=True, return_tensors="pt")
+            summed = (model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
+            torch.nn.functional.normalize(summed)
             ends.append(time.perf_counter())
         latencies = np.diff(ends)
         return Measurement.of(batch_size / latencies.mean(), latencies)
@@ -98,12 +99,6 @@ def _litserve(batch_size: int) -> Iterator[str]:
 def _over_litserve(url: str) -> Load:
     np.testing.assert_allclose(np.linalg.norm(requests.post(url, json={"text": _TEXT}, timeout=60).json()), 1, 1e-4)
     return partial(http_load, url, json.dumps({"text": _TEXT}).encode(), {"Content-Type": "application/json"})
-
-
-def _over_grpc(address: str, model: str) -> Load:
-    request = service_pb2.ModelInferRequest(model_name=model)
-    request.inputs.add(name="text", datatype="BYTES", shape=[1]).contents.bytes_contents.append(_TEXT.encode())
-    return partial(grpc_load, address, request.SerializeToString())
 
 
 if __name__ == "__main__":

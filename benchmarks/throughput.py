@@ -34,7 +34,7 @@ _NOT_SPOKEN = {
 @click.command(epilog="\b\n" + "\n".join(f"{name}: {meaning}" for name, meaning in SERVERS.items()))
 @click.argument("servers", nargs=-1)
 @click.option("--workload", "workloads", multiple=True, type=click.Choice(list(WORKLOADS)), default=list(WORKLOADS))
-@click.option("--seconds", default=3, show_default=True, help="Of each of five rounds, after a warm-up of four.")
+@click.option("--seconds", default=2, show_default=True, help="Of each of five rounds, after a warm-up of four.")
 @click.option("--chart", type=click.Path(path_type=Path), help="Draws the table into this file.")
 def main(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: int, chart: Path | None) -> None:
     """Compares SERVERS, by default stock, floor, rows, tensors and native. NAME=URL is one that already runs."""
