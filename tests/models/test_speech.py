@@ -87,6 +87,16 @@ def test_a_wav_file_from_a_pipe_does_not_know_its_size():
     assert len(recordings.decoded("audio", 0, bytes(file), 16000)) == 16000
 
 
+def test_a_title_need_not_be_utf8():
+    file = io.BytesIO()
+    with soundfile.SoundFile(file, "w", 16000, 1, format="WAV") as writer:
+        writer.title = "Cafe!"
+        writer.write(tone(16000))
+    in_latin1 = file.getvalue().replace(b"Cafe!", b"Caf\xe9!")
+    assert b"Caf\xe9!" in in_latin1
+    assert len(recordings.decoded("audio", 0, in_latin1, 16000)) == 16000
+
+
 def first_half(file):
     return file[: len(file) // 2]
 

@@ -18,6 +18,8 @@ from envelopes.packed._huggingface.file_advice import advice_for
 
 # FFmpeg knows hundreds more, and some are playlists, which name other files and addresses.
 _ONLY_THESE_FORMATS = {"format_whitelist": "wav,mp3,flac,ogg,mov,matroska", "protocol_whitelist": "none"}
+# Before version 19, which has no such option, PyAV fails on a title that is not UTF-8 unless it is told not to.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 _MIN_SECONDS, _MAX_SECONDS = 0.1, 3600
 _MIN_RATE, _MAX_RATE = 1000, 768_000
 _MAX_SAMPLES = 2 * 48_000 * _MAX_SECONDS  # in all channels; a few kilobytes of FLAC can hold far more silence
@@ -34,7 +36,7 @@ def decoded(name: str, index: int, element: bytes, rate: int) -> Array:
     """The recording in one channel of floats, with `rate` samples a second."""
     where = f"input {name!r}: element {index}"
     try:
-        file = av.open(io.BytesIO(element), "r", container_options=_ONLY_THESE_FORMATS, metadata_errors="ignore")
+        file = av.open(io.BytesIO(element), "r", container_options=_ONLY_THESE_FORMATS, **_ANY_TAGS)
     except (av.FFmpegError, ValueError, OSError):
         advice = advice_for(element)
         raise RequestError(f"{where} is not a recording in WAV, MP3, FLAC, Ogg, M4A or WebM{advice}") from None
