@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import logging
 from abc import ABC
-from collections.abc import Iterable
 from typing import Any, Callable, TypeVar
 
-from envelopes._core.errors import quote
-
-logger = logging.getLogger("envelopes")
+from envelopes._worker.unread_parameters import UnreadParameters
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _enveloping_methods: list[Any] = []
@@ -34,7 +30,7 @@ class Predictor:
     def __init__(self, handler: Any) -> None:
         self._handler = handler
         self._takes_parameters: dict[str, bool] = {}  # by the method's name; filled late, as initialize may set one
-        self._has_warned = False
+        self.unread_parameters = UnreadParameters()
 
     def call(self, method_name: str, inputs: dict[str, Any], parameters: dict[str, Any], context: Any) -> Any:
         handler = self._handler
@@ -45,14 +41,8 @@ class Predictor:
         if self._takes_parameters[method_name]:
             return method(inputs, parameters)
         if parameters:
-            self.warn_of_unseen(parameters, f"{method_name} has no argument named parameters")
+            self.unread_parameters.log(parameters, f"{method_name} has no argument named parameters")
         return method(inputs)
-
-    def warn_of_unseen(self, names: Iterable[str], reason: str) -> None:
-        """They are not refused, since clients and proxies add parameters for ends of their own."""
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning("A request's parameters %s have no effect, because %s", quote(list(names)), reason)
 
     def describe(self, rows: Any, context: Any) -> list[Any]:
         return [self._handler.describe_handle()]

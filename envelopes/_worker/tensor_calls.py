@@ -45,8 +45,9 @@ class TensorCalls(DialectCalls):
         arrays = {name: one.numpy() if one.datatype in DTYPES else one for name, one in request.inputs.items()}
         for name, tensor in request.inputs.items():
             if tensor.parameters and tensor.parameters.keys() != {"content_type"}:
-                self._predictor.warn_of_unseen(
-                    tensor.parameters, f"they are on input {quote(name)}, not on the request"
+                self._predictor.unread_parameters.log(
+                    (key for key in tensor.parameters if key != "content_type"),
+                    f"it is on input {quote(name)}, not on the request",
                 )
         length, key = _length_and_key(request)
         return Job(self, exchange, request, arrays, length, None if exchange.is_explain else key)

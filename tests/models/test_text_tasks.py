@@ -27,10 +27,14 @@ def test_a_classifier_answers_each_text_of_a_batch_as_alone(tmp_path):
             handler.infer({"text": texts})
 
 
-def test_a_parameter_that_asks_for_another_answer_is_refused_and_others_pass(tmp_path):
+def test_a_parameter_that_asks_for_another_answer_is_refused_and_others_are_logged(tmp_path, caplog):
     saved(tmp_path, "BertForSequenceClassification")
     handler = served(tmp_path, "text-classification")
     assert handler.infer({"text": ["a"]}, {"priority": 1, "trace_id": "x", "temperature": 0})["logits"].shape == (1, 2)
+    assert [message for message in caplog.messages if "has no effect" in message] == [
+        f"A request's parameter {name!r} has no effect, because this model does not know it"
+        for name in ("priority", "trace_id")
+    ]
     for name, value in [("top_k", 2), ("temperature", 0.5), ("candidate_labels", "a,b"), ("truncation", False)]:
         with pytest.raises(AssertionError, match=f"400.*'{name}' is not supported"):
             handler.infer({"text": ["a"]}, {name: value})

@@ -166,17 +166,22 @@ def test_a_tuple_with_an_item_for_each_row_is_not_sliced():
     model.assert_same_in_batch([{"x": X}, {"x": 100 * X}])
 
 
-def test_the_log_says_once_that_parameters_have_no_effect(caplog):
+def test_the_log_says_once_of_each_parameter_that_it_has_no_effect(caplog):
     class Plain(TensorHandler):
         def predict(self, inputs):
             return inputs
 
     model = LocalModel(Plain)
-    for parameters in ({}, {"top_k": 3}, {"other": 1}):
+    for parameters in ({}, {"priority": 3}, {"priority": 1, "top_k": 1}, {"top_k": 2}):
         assert model.infer({"x": np.ones(1)}, parameters)["x"] == 1
     assert caplog.messages == [
-        "A request's parameters ['top_k'] have no effect, because predict has no argument named parameters"
+        f"A request's parameter {name!r} has no effect, because predict has no argument named parameters"
+        for name in ("priority", "top_k")
     ]
+    for first in range(0, 100, 20):
+        model.infer({"x": np.ones(1)}, {f"{number}\n" * 1000: 1 for number in range(first, first + 20)})
+    assert len(caplog.messages) == 32
+    assert all(len(message) < 300 and "\n" not in message for message in caplog.messages)
 
 
 def test_the_log_says_that_an_inputs_parameters_have_no_effect(caplog):
@@ -184,7 +189,7 @@ def test_the_log_says_that_an_inputs_parameters_have_no_effect(caplog):
     for parameters in ({"content_type": "np"}, {"max_tokens": 3}):
         assert model.send(v2({**entry("x", [1], [1]), "parameters": parameters})).status == 200
     assert caplog.messages == [
-        "A request's parameters ['max_tokens'] have no effect, because they are on input 'x', not on the request"
+        "A request's parameter 'max_tokens' has no effect, because it is on input 'x', not on the request"
     ]
 
 

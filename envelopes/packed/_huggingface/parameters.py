@@ -3,7 +3,7 @@
 Callers and proxies also use parameters for ends of their own, such as a priority or a trace id, so a name that a task
 does not know cannot simply be refused. It is refused if the caller evidently expects another answer from it: when it is
 an option of transformers, sentence-transformers or a text protocol, or is a slip for, or the start of, one that the
-task takes.
+task takes. The other names are logged.
 """
 
 from __future__ import annotations
@@ -54,6 +54,7 @@ class TaskParameters:
 
     def __init__(self, parameters: Mapping[str, Any], taken: Sequence[str]) -> None:
         self._values = {name: value for name, value in parameters.items() if value is not None}
+        self.unknown_names = [name for name in self._values if name not in taken and name not in _IDLE_VALUES]
         for name, value in self._values.items():
             if name not in taken and _expects_another_answer(name, value, taken):
                 takes = f"it takes {', '.join(taken)}" if taken else "it takes none"

@@ -13,6 +13,7 @@ import torch
 from envelopes._core.datatypes import Array
 from envelopes._core.errors import ConfigError, RequestError, quote
 from envelopes._worker.tensor_handler import TensorHandler
+from envelopes._worker.unread_parameters import UnreadParameters
 from envelopes.packed._huggingface.parameters import TaskParameters
 
 OFFLINE: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
@@ -34,6 +35,7 @@ class Task(TensorHandler):
 
     def __init__(self, recipe: Mapping[str, Any]) -> None:
         self.recipe = recipe
+        self._unread_parameters = UnreadParameters()
 
     def initialize(self, context: Any) -> None:
         super().initialize(context)
@@ -67,6 +69,7 @@ class Task(TensorHandler):
             if not elements.size:
                 raise RequestError(f"input {name!r} has no elements")
         checked = TaskParameters(parameters, self.parameter_names)
+        self._unread_parameters.log(checked.unknown_names, "this model does not know it")
         with torch.inference_mode():
             return self.answer({name: elements.ravel() for name, elements in inputs.items()}, checked)
 
