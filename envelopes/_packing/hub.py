@@ -18,11 +18,11 @@ def downloaded(model_id: str, patterns: Sequence[str]) -> Path:
         disable_progress_bars()
     try:
         return _fetched(model_id, patterns)
+    except PackError:
+        raise
     except Exception as error:  # the hub's errors have changed their base classes along with its HTTP library
-        first_sentence = re.split(r"\.\s|\n", str(error).strip())[0]
-        reason = f"{type(error).__name__}: {first_sentence:.200}"
         raise PackError(
-            f"{model_id!r} is no file or folder here, and Hugging Face did not give it ({reason}); "
+            f"{model_id!r} is no file or folder here, and Hugging Face did not give it ({_reason(error)}); "
             "check the name, and set HF_TOKEN for a private model"
         ) from None
 
@@ -41,5 +41,13 @@ def _fetched(model_id: str, patterns: Sequence[str]) -> Path:
     folder = Path(huggingface_hub.hf_hub_download(model_id, "config.json")).parent
     for name in names:
         if any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in patterns):
-            huggingface_hub.hf_hub_download(model_id, name, revision=folder.name)  # which is the commit's hash
+            try:
+                huggingface_hub.hf_hub_download(model_id, name, revision=folder.name)  # which is the commit's hash
+            except Exception as error:
+                raise PackError(f"could not download {name} of {model_id} ({_reason(error)})") from None
     return folder
+
+
+def _reason(error: Exception) -> str:
+    first_sentence = re.split(r"\.\s|\n", str(error).strip())[0]
+    return f"{type(error).__name__}: {first_sentence:.200}"

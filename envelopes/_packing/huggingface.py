@@ -14,8 +14,9 @@ from envelopes._packing.stage import Stage
 
 # Neither code, nor a trainer's pickles, nor data that lies beside the model: only what loading it takes.
 _SETTINGS = (
-    *("*config.json", "*.index.json", "chat_template.j*", "normalizer.json"),
-    *("tokenizer*.json", "*_tokens*.json", "*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.spm", "*.codes"),
+    *("config.json", "generation_config.json", "*processor_config.json", "adapter_config.json", "*quant*_config.json"),
+    *("*.index.json", "chat_template.j*", "normalizer.json", "sentence_*_config.json"),
+    *("*tokenizer*.json", "*_tokens*.json", "*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.spm", "*.codes"),
     *("modules.json", "config_sentence_transformers.json", "[0-9]_*/*.json", "[0-9]_*/*.safetensors"),
     "[0-9]_Dense/pytorch_model.bin",
 )

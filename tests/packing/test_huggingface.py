@@ -3,7 +3,9 @@
 import json
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -11,10 +13,13 @@ import transformers
 from models.tiny import BERT, alone, saved, served
 from packing.tools import export, fails, loaded, succeeds, tensors_of
 
+from envelopes._packing.errors import PackError
+from envelopes._packing.hub import downloaded
+
 
 def test_a_folder_is_packed_without_the_trainers_files_and_may_take_pairs(tmp_path):
     model, tokenizer = saved(tmp_path / "ranker", "BertForSequenceClassification")
-    for name in ("optimizer.pt", "training_args.bin", "pytorch_model.bin", "modeling.py", "train.json"):
+    for name in ("optimizer.pt", "training_args.bin", "pytorch_model.bin", "modeling.py", "data_config.json"):
         (tmp_path / "ranker" / name).write_text("unused")
     (tmp_path / "pairs.csv").write_text("text,text_pair\na film,dull\n")
     succeeds("pack", "ranker/", "--sample-input", "pairs.csv", cwd=tmp_path)
@@ -42,6 +47,20 @@ def test_a_model_that_cannot_be_served_says_why(tmp_path):
         served(tmp_path, "text-classification")
     line = fails("pack", "absent/model", cwd=tmp_path, environment={"HF_HUB_OFFLINE": "1"})
     assert "'absent/model' is no file or folder here" in line
+
+
+def test_a_file_that_the_hub_lists_and_does_not_give_is_named(tmp_path, monkeypatch):
+    def download(model_id, name, revision=None):
+        if name != "config.json":
+            raise OSError("404")
+        return tmp_path / name
+
+    listed = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in ("config.json", "vocab.txt")])
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda model_id: listed)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert downloaded("some/model", ["*.json"]) == tmp_path
+    with pytest.raises(PackError, match=r"^could not download vocab\.txt of some/model \(OSError: 404\)$"):
+        downloaded("some/model", ["*.txt"])
 
 
 def test_an_exported_transformers_model_keeps_its_output_names(tmp_path):
