@@ -140,7 +140,9 @@ def test_a_rollout_a_rollback_and_a_dead_model_behind_it(tmp_path):
 
         pack(server.log.parent / "store", saying("two"), "2.0", "m2.mar")
         fragile = f"import os\nassert not os.path.exists({str(broken)!r})\n{saying('alive')}"
-        pack(server.log.parent / "store", fragile, file_name="f.mar", name="f", config={"maxRetryTimeoutInSec": 1})
+        # If a busy gateway misses the failures, it waits out the startup timeout.
+        timeouts = {"maxRetryTimeoutInSec": 1, "startupTimeout": 60}
+        pack(server.log.parent / "store", fragile, file_name="f.mar", name="f", config=timeouts)
         broken.touch()
         with traffic(running.url) as answers:
             manage("POST", "/models?url=m2.mar&initial_workers=1")

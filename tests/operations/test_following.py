@@ -75,3 +75,21 @@ def test_a_dead_model_is_revived_but_a_slow_load_is_not_cut_short(followed):
     (restarted_at,) = api.restarted_at
     assert 70 < restarted_at < 72
     assert "no live worker" in catalogue.why_not_ready()
+
+
+def test_a_new_model_that_is_given_up_within_seconds_is_seen_to_fail(followed):
+    api, _, follow = followed
+    for pid in (None, 1, 2):
+        api.worker = api.worker._replace(is_ready=False, pid=pid)
+        follow(1)
+    follow(20)
+    (restarted_at,) = api.restarted_at
+    assert 12 < restarted_at < 14
+
+
+def test_a_new_model_is_ready_as_soon_as_it_has_loaded(followed):
+    api, catalogue, follow = followed
+    for is_ready in (False, True):
+        api.worker = api.worker._replace(is_ready=is_ready)
+        follow(1)
+        assert catalogue.lookup("m", "1").is_ready == is_ready

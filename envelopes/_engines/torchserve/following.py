@@ -92,7 +92,9 @@ class Follower:
             defaults = await self._api.registrations(name, "")
         found.sort(key=lambda one: one.version not in [default.version for default in defaults])
         described.at = time.monotonic()
-        if found != described.registrations and described.registrations:
+        # A model that is first seen while it loads is in the middle of a change too.
+        is_loading = not all(one.is_settled for one in found)
+        if found != described.registrations and (described.registrations or is_loading):
             described.changed_at = described.at
         described.default_url, described.registrations = default_url, found
 
