@@ -253,7 +253,9 @@ def test_what_a_handler_started_goes_with_its_worker(served):
 
 
 def test_workers_come_back_when_their_parent_is_killed(served):
-    served.engine().kill()
+    parent = served.engine()
+    parent.kill()
+    wait_for(lambda: not survivors([parent]))
     wait_for(lambda: order(served, "single", "a").ok and len(served.workers()) == len(MODELS) + 1)
     served.wait_for("/v2/health/ready")
 

@@ -170,8 +170,12 @@ def torchserve(
                 {*one} == {"READY"} for one in states
             )
 
+        def last_lines():
+            lines = server.log.read_text(errors="replace").splitlines()
+            return "\n".join(line for line in lines if "ACCESS_LOG" not in line)[-4000:]
+
         try:
-            wait_for(is_ready, 120 + 15 * len(models), lambda: server.log.read_text(errors="replace")[-4000:])
+            wait_for(is_ready, 120 + 15 * len(models), last_lines)
             yield server
         finally:
             stop(process)

@@ -28,6 +28,9 @@ class Overlapping(envelopes.TensorHandler):
 
     arrived = 0
 
+    def initialize(self, context):
+        time.sleep(2)  # TorchServe loses an async worker that loads before its frontend has begun to wait
+
     async def predict(self, inputs):
         self.arrived += 1
         while self.arrived % 2:

@@ -98,4 +98,5 @@ def awaits(rows, context):
         await asyncio.sleep(rows[0]["data"][0])
         return [1 / row["data"][0] for row in rows]
 
-    return rows and answer()
+    # TorchServe loses an async worker that loads before its frontend has begun to wait.
+    return answer() if rows else time.sleep(2)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 
 from ts.handler_utils.utils import send_intermediate_predict_response
 from ts.metrics.dimension import Dimension
@@ -21,7 +22,8 @@ def later(rows, context):
         await asyncio.sleep(0)
         return handle(rows, context)
 
-    return rows and answer()
+    # TorchServe loses an async worker that loads before its frontend has begun to wait.
+    return answer() if rows else time.sleep(2)
 
 
 def _answer(row, index, context):
