@@ -28,11 +28,13 @@ class Gateway(NamedTuple):
 
     def engine(self):
         """The process whose children are the workers: the fork server, or TorchServe's frontend."""
+        children, parents = psutil.Process(self.process.pid).children(), []
         with contextlib.suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self.process.pid).children():
-                if child.name() == "java" or "fork_server" in " ".join(child.cmdline()):
-                    return child
-        raise LookupError("the engine is between two processes")  # which wait_for waits out
+            parents = [one for one in children if one.name() == "java" or "fork_server" in " ".join(one.cmdline())]
+        if not parents:
+            raise LookupError("the engine is between two processes")  # which wait_for waits out
+        (parent,) = parents
+        return parent
 
     def workers(self):
         return self.engine().children()
