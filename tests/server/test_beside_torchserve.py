@@ -14,8 +14,7 @@ pytestmark = pytest.mark.server
 PLAIN = {"handler": HANDLERS / "probe_rows:plain"}
 SHOWS = {"handler": HANDLERS / "probe_rows:shows"}
 TENSORS = {"handler": HANDLERS / "probe_tensors.py", "config": {"batchSize": 3, "maxBatchDelay": 3000}}
-# TorchServe queues a node's job before it listens for the answer, and so can miss a quick one. Hence the retries.
-WORKFLOW = """models: {min-workers: 1, max-workers: 1, retry-attempts: 2, timeout-ms: 10000}
+WORKFLOW = """models: {min-workers: 1, max-workers: 1, retry-attempts: 0, timeout-ms: 60000}
 dag: {first: [left, right], left: [last], right: [last]}
 """
 INSTANCES = [

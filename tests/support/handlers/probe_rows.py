@@ -69,6 +69,7 @@ def shows(rows, context):
 
 
 def exclaims(rows, context):
+    time.sleep(0.3)  # TorchServe queues a workflow node's job before it listens, and so can miss a quick answer
     return rows and [_exclaimed(row) for row in rows]
 
 
