@@ -61,7 +61,7 @@ setup(
     python_requires=">=3.9",
     packages=[*find_packages(include=["envelopes", "envelopes.*"]), HOOKS_PACKAGE],
     package_dir={HOOKS_PACKAGE: "torchserve_hooks"},
-    package_data={"": ["py.typed"], "envelopes._gateway.rpc": ["proto/*"], "envelopes._gateway.openapi": ["page/*"]},
+    package_data={"": ["py.typed"], "envelopes._server.grpc": ["proto/*"], "envelopes._server.openapi": ["page/*"]},
     install_requires=[
         "numpy>=1.23.5",
         "ml-dtypes>=0.3",

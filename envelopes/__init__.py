@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from envelopes._client.client import Client as Client
     from envelopes._client.errors import ClientError as ClientError
-    from envelopes._core.errors import RequestError as RequestError
-    from envelopes._core.messages import Message as Message
-    from envelopes._core.messages import Reply as Reply
-    from envelopes._core.messages import Request as Request
-    from envelopes._core.tensor import Outputs as Outputs
-    from envelopes._core.tensor import Tensor as Tensor
     from envelopes._schema.schema import Schema as Schema
     from envelopes._schema.spec import TensorSpec as TensorSpec
     from envelopes._schema.translator import Translator as Translator
+    from envelopes._tensors.errors import RequestError as RequestError
+    from envelopes._tensors.messages import Message as Message
+    from envelopes._tensors.messages import Reply as Reply
+    from envelopes._tensors.messages import Request as Request
+    from envelopes._tensors.tensor import Outputs as Outputs
+    from envelopes._tensors.tensor import Tensor as Tensor
     from envelopes._worker.envelope import AutoEnvelope as AutoEnvelope
     from envelopes._worker.envelope import Envelope as Envelope
     from envelopes._worker.envelope import OipEnvelope as OipEnvelope
@@ -33,16 +33,16 @@ _HOMES = {
     "Client": "_client.client",
     "ClientError": "_client.errors",
     "Envelope": "_worker.envelope",
-    "Message": "_core.messages",
+    "Message": "_tensors.messages",
     "OipEnvelope": "_worker.envelope",
-    "Outputs": "_core.tensor",
-    "Reply": "_core.messages",
-    "Request": "_core.messages",
-    "RequestError": "_core.errors",
+    "Outputs": "_tensors.tensor",
+    "Reply": "_tensors.messages",
+    "Request": "_tensors.messages",
+    "RequestError": "_tensors.errors",
     "SageMakerEnvelope": "_worker.envelope",
     "Schema": "_schema.schema",
     "TFServingEnvelope": "_worker.envelope",
-    "Tensor": "_core.tensor",
+    "Tensor": "_tensors.tensor",
     "TensorHandler": "_worker.tensor_handler",
     "TensorSpec": "_schema.spec",
     "Translator": "_schema.translator",

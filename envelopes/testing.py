@@ -22,13 +22,13 @@ from ts.metrics.metrics_store import MetricsStore
 
 from envelopes._archive.reading import read_archive
 from envelopes._archive.unpacking import unpack
-from envelopes._codecs import v2
-from envelopes._codecs.npy import NPY_MAGIC
-from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER
-from envelopes._core.errors import ConfigError
-from envelopes._core.messages import JSON_HEADERS, Message, Reply
-from envelopes._core.tensor import NO_PARAMETERS, Parameters, Tensor
-from envelopes._dialects.streams import V2_PIECES, read_pieces
+from envelopes._protocols import v2
+from envelopes._protocols.npy import NPY_MAGIC
+from envelopes._protocols.streams import V2_PIECES, read_pieces
+from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER
+from envelopes._tensors.errors import ConfigError
+from envelopes._tensors.messages import JSON_HEADERS, Message, Reply
+from envelopes._tensors.tensor import NO_PARAMETERS, Parameters, Tensor
 from envelopes._worker.envelope import Envelope
 from envelopes._worker.host import Host, HostedRequest
 from envelopes._worker.hosting import host_archive, host_of

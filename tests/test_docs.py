@@ -5,7 +5,7 @@ import yaml
 from support.manual import ROOT, blocks
 from support.wire import Echo
 
-from envelopes._core.settings import Settings
+from envelopes._tensors.settings import Settings
 from envelopes.testing import LocalModel
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -13,8 +13,8 @@ from typing import Any, Callable, NamedTuple, Optional
 
 import yaml
 
-from envelopes._core.errors import ConfigError
 from envelopes._schema.schema import ARCHIVE_FILE, Schema, overlaid
+from envelopes._tensors.errors import ConfigError
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 WORKFLOW_VERSION = "1"

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from envelopes._archive.reading import DAMAGE, is_tarred
-from envelopes._core.errors import ConfigError, quote
+from envelopes._tensors.errors import ConfigError, quote
 
 
 def unpack(path: Path, folder: Path, copies_folder: bool = False) -> Path:

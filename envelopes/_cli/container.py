@@ -13,7 +13,7 @@ import click
 
 from envelopes._archive.store import archives_in, is_archive, kserve_layout
 from envelopes._cli.main import main
-from envelopes._core.errors import quote
+from envelopes._tensors.errors import quote
 
 _MODEL_FOLDER = Path("/opt/ml/model")
 _ROWS_IN_ANY_PAYLOAD = 100 << 20  # SageMaker sends 100 MB at most

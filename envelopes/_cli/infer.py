@@ -61,7 +61,7 @@ def infer(
     from envelopes._client.input_files import name_and_path
     from envelopes._client.scoring.sending import Sender
     from envelopes._client.scoring.sources import source_kind
-    from envelopes._core.errors import EnvelopeError
+    from envelopes._tensors.errors import EnvelopeError
 
     with one_line_for(ClientError, EnvelopeError, ValueError):
         if "://" in model:

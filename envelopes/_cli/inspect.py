@@ -85,7 +85,7 @@ def _word(value: Any) -> str:
 
 def _stored(path: Path, models: tuple[str, ...], faults: list[str]) -> list[dict[str, Any]]:
     from envelopes._archive.store import archives_in, is_archive, kserve_layout
-    from envelopes._core.errors import ConfigError
+    from envelopes._tensors.errors import ConfigError
 
     found = []
     for one in archives_in(kserve_layout(path)[0]) if path.is_dir() and not is_archive(path) else [path]:

@@ -24,10 +24,10 @@ from envelopes._client.saving.targets import whole_or_absent, writing
 from envelopes._client.saving.writers import JsonLinesWriter
 from envelopes._client.scoring.sending import FAULTS_OF_ROWS, NotByRows, Sender, listed_rows
 from envelopes._client.scoring.sources import Source
-from envelopes._codecs.json_tensors import row_count
-from envelopes._core.errors import RequestError
-from envelopes._core.tensor import Outputs, Tensor, with_array
+from envelopes._protocols.json_tensors import row_count
 from envelopes._schema.signature import Signature
+from envelopes._tensors.errors import RequestError
+from envelopes._tensors.tensor import Outputs, Tensor, with_array
 
 _PRINTED_BYTES = 1 << 16
 _TABLE_SUFFIXES = (".csv", ".npy", ".npz", ".parquet")

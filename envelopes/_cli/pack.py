@@ -34,8 +34,8 @@ def pack(model: str | None, model_store: str, force: bool, verbose: bool, **opti
       envelopes pack handler.py --sample-input x=x.npy
       envelopes pack resnet.pt --handler image_classifier --sample-input cat.jpg
     """
-    from envelopes._packing import packer
-    from envelopes._packing.trial_process import TrialProcess
+    from envelopes._pack import packer
+    from envelopes._pack.trial_process import TrialProcess
 
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the cleaning up runs
     with one_line_for(ValueError):

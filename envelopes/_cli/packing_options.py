@@ -11,7 +11,7 @@ import click
 from envelopes._cli.extras import require_extra
 
 if TYPE_CHECKING:
-    from envelopes._packing.order import Order
+    from envelopes._pack.order import Order
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _COUNT = click.IntRange(1, 2**31 - 1)
@@ -50,8 +50,8 @@ def packing_options(command: _Command) -> _Command:
 
 def read_order(model: str | None, options: Mapping[str, Any], store: Path, force: bool, verbose: bool) -> Order:
     """Raises ValueError for a mistake."""
-    from envelopes._packing import sources
-    from envelopes._packing.order import Order, checked_label, default_name
+    from envelopes._pack import sources
+    from envelopes._pack.order import Order, checked_label, default_name
 
     handler, model_file, name, version = (options[key] for key in ("handler", "model_file", "name", "version"))
     if model is not None and sources.is_handler(model):

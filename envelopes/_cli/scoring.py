@@ -14,8 +14,8 @@ from envelopes._cli.printing import echo
 from envelopes._client.saving.targets import writing
 from envelopes._client.scoring.sending import RowsFailed, Sender
 from envelopes._client.scoring.sources import Source, TextSource
-from envelopes._core.errors import NotAcceptable, RequestError
 from envelopes._schema.signature import Signature
+from envelopes._tensors.errors import NotAcceptable, RequestError
 
 _SMALL_FILE_BYTES = 8 << 20
 _SMALL_FILE_ROWS = 100_000

@@ -15,7 +15,7 @@ from envelopes._cli.extras import require_extra
 from envelopes._cli.packing_options import FLAGS, packing_options
 from envelopes._cli.production_options import production_options
 from envelopes._cli.serve_model import with_model
-from envelopes._serve.options import Options
+from envelopes._server.run.options import Options
 
 _PORT = click.IntRange(0, 65535)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -151,8 +151,8 @@ def _run(options: Options) -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
-    from envelopes._engines.errors import LaunchError
-    from envelopes._serve import supervisor
+    from envelopes._engine.errors import LaunchError
+    from envelopes._server.run import supervisor
 
     try:
         supervisor.serve(options)

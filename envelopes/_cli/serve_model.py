@@ -15,11 +15,11 @@ import click
 
 from envelopes._cli.packing_options import FLAGS, read_order
 from envelopes._cli.printing import one_line_for
-from envelopes._serve.options import Options
+from envelopes._server.run.options import Options
 
 if TYPE_CHECKING:
-    from envelopes._packing.order import Order
-    from envelopes._serve.packed_model import PackedModel
+    from envelopes._pack.order import Order
+    from envelopes._server.run.packed_model import PackedModel
 
 
 @contextlib.contextmanager
@@ -64,9 +64,9 @@ def _link_archive(model: str | None, store: Path, given: list[str]) -> bool:
 
 
 def _packed(order: Order, watches: bool, stack: contextlib.ExitStack) -> PackedModel:
-    from envelopes._engines import console
-    from envelopes._packing.trial_process import TrialProcess
-    from envelopes._serve.packed_model import PackedModel
+    from envelopes._engine import console
+    from envelopes._pack.trial_process import TrialProcess
+    from envelopes._server.run.packed_model import PackedModel
 
     try:
         return PackedModel(order, stack.enter_context(TrialProcess(order.verbose, is_reused=watches)))

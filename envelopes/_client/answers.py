@@ -16,12 +16,12 @@ import requests
 
 from envelopes._client.errors import ClientError
 from envelopes._client.transport import message_of
-from envelopes._codecs import v2
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import RequestError, quote
-from envelopes._core.messages import Message
-from envelopes._core.tensor import Outputs, Tensor
-from envelopes._dialects.streams import EVENT_STREAM
+from envelopes._protocols import v2
+from envelopes._protocols.streams import EVENT_STREAM
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import RequestError, quote
+from envelopes._tensors.messages import Message
+from envelopes._tensors.tensor import Outputs, Tensor
 
 _START_OF_LAST_BODY = re.compile(
     rb'\{"error": "|\{\s*"code": \d+,\s*"type":|\{"id":"(?:[^"\\]|\\.){0,256}","model_name":'

@@ -13,14 +13,14 @@ from envelopes._client.errors import CertificateError, ClientError
 from envelopes._client.inputs import input_tensors, needs_schema, request_body
 from envelopes._client.tls import FilePath, checked_tls
 from envelopes._client.transport import Transport, checked, document_of, message_of
-from envelopes._core.datatypes import Array
-from envelopes._core.messages import EMPTY, JSON_HEADERS
-from envelopes._core.tensor import NO_PARAMETERS, Outputs, Parameters, Tensor
-from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
-from envelopes._dialects.streams import EVENT_STREAM
+from envelopes._protocols.detect import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._protocols.streams import EVENT_STREAM
 from envelopes._schema.schema import Schema
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.messages import EMPTY, JSON_HEADERS
+from envelopes._tensors.tensor import NO_PARAMETERS, Outputs, Parameters, Tensor
 
 _BINARY_EXTENSION = "binary_tensor_data"
 _NO_SUCH_ROUTE = (404, 405, 501)

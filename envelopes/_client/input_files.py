@@ -10,21 +10,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from envelopes._client.text_columns import takes_only_texts, text_column
-from envelopes._codecs import npy, v2
-from envelopes._codecs.csv_reader import text_file
-from envelopes._codecs.json_tensors import LONE_INPUT, is_record
-from envelopes._codecs.v2_tensors import NO_BINARY, UNLIMITED
-from envelopes._core.errors import RequestError
-from envelopes._core.json_reader import read_json
-from envelopes._core.media import JSON_LINES_TYPES, NPY_TYPES, NPZ
-from envelopes._core.messages import JSON, OCTET_STREAM, Message, Request
-from envelopes._core.tensor import Tensor
-from envelopes._dialects import oip, tfserving
-from envelopes._dialects.model import Model
-from envelopes._dialects.sagemaker_inputs import read_body, read_document
+from envelopes._protocols import npy, oip, tfserving, v2
+from envelopes._protocols.csv_reader import text_file
+from envelopes._protocols.json_tensors import LONE_INPUT, is_record
+from envelopes._protocols.model import Model
+from envelopes._protocols.sagemaker_inputs import read_body, read_document
+from envelopes._protocols.v2_tensors import NO_BINARY, UNLIMITED
 from envelopes._schema.schema import assemble
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
+from envelopes._tensors.errors import RequestError
+from envelopes._tensors.json_reader import read_json
+from envelopes._tensors.media import JSON_LINES_TYPES, NPY_TYPES, NPZ
+from envelopes._tensors.messages import JSON, OCTET_STREAM, Message, Request
+from envelopes._tensors.tensor import Tensor
 
 _MEDIA_TYPES = {
     ".npy": NPY_TYPES[0],

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from envelopes._codecs import v2
-from envelopes._codecs.json_tensors import lone_input_name
-from envelopes._core.datatypes import DTYPES, EXACT_FLOATS, FLOATS, Misfit, convert
-from envelopes._core.tensor import Parameters, Tensor, arrived_as_text, trusted_tensor, with_array
+from envelopes._protocols import v2
+from envelopes._protocols.json_tensors import lone_input_name
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
+from envelopes._tensors.datatypes import DTYPES, EXACT_FLOATS, FLOATS, Misfit, convert
+from envelopes._tensors.tensor import Parameters, Tensor, arrived_as_text, trusted_tensor, with_array
 
 
 def needs_schema(inputs: Any) -> bool:

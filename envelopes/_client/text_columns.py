@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import TextIO
 
-from envelopes._codecs.csv_header import folded_name
-from envelopes._codecs.csv_layout import header_names
-from envelopes._core.errors import RequestError, quote
+from envelopes._protocols.csv_header import folded_name
+from envelopes._protocols.csv_layout import header_names
 from envelopes._schema.signature import Signature
+from envelopes._tensors.errors import RequestError, quote
 
 _SEPARATORS = ",;\t|"
 _ROWS_SEARCHED = 10

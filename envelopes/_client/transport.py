@@ -13,8 +13,8 @@ import requests
 from envelopes._client.addresses import without_secrets
 from envelopes._client.errors import CertificateError, ClientError, TimedOut
 from envelopes._client.tls import Tls, certificate_fault, tls_advice
-from envelopes._core.errors import quote
-from envelopes._core.messages import EMPTY, Message
+from envelopes._tensors.errors import quote
+from envelopes._tensors.messages import EMPTY, Message
 
 _MAX_FOREIGN_MESSAGE = 300
 

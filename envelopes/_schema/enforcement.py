@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from envelopes._core.datatypes import DTYPES, Misfit, convert
-from envelopes._core.errors import RequestError, ResultError, quote
-from envelopes._core.results import json_tensor
-from envelopes._core.tensor import Outputs, Tensor, holds_json, with_array
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
+from envelopes._tensors.datatypes import DTYPES, Misfit, convert
+from envelopes._tensors.errors import RequestError, ResultError, quote
+from envelopes._tensors.results import json_tensor
+from envelopes._tensors.tensor import Outputs, Tensor, holds_json, with_array
 
 
 def check_input_names(names: Collection[str], takes: Signature) -> None:

@@ -8,10 +8,10 @@ import wave
 
 import numpy as np
 
-from envelopes._core.datatypes import DTYPES, bytes_array
-from envelopes._core.tensor import Tensor, trusted_tensor
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
+from envelopes._tensors.datatypes import DTYPES, bytes_array
+from envelopes._tensors.tensor import Tensor, trusted_tensor
 
 TEXT = "The weather is fine today."
 GREY_PICTURE = base64.b64decode(  # a PNG of 8 by 8 pixels

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from envelopes._core.datatypes import DTYPES
 from envelopes._schema.spec import TensorSpec
+from envelopes._tensors.datatypes import DTYPES
 
 PLATFORM = "pytorch_torchserve"
 TENSORFLOW_TYPES = {

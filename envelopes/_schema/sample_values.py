@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envelopes._core.datatypes import Misfit
-from envelopes._core.errors import ConfigError, ResultError
-from envelopes._core.messages import JSON, OCTET_STREAM
-from envelopes._core.results import columns_if_table, json_tensor
-from envelopes._core.tensor import Tensor, holds_json, is_array, is_torch_tensor, trusted_tensor
-from envelopes._core.values import to_array
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
 from envelopes._schema.translator import Translator
+from envelopes._tensors.datatypes import Misfit
+from envelopes._tensors.errors import ConfigError, ResultError
+from envelopes._tensors.messages import JSON, OCTET_STREAM
+from envelopes._tensors.results import columns_if_table, json_tensor
+from envelopes._tensors.tensor import Tensor, holds_json, is_array, is_torch_tensor, trusted_tensor
+from envelopes._tensors.values import to_array
 
 NOTE_PREFIX = "envelopes."  # of what a handler returns for the dialects alone, such as its counts of tokens
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from envelopes._core.errors import ConfigError, quote
-from envelopes._core.json_reader import read_json
-from envelopes._core.json_writer import write_json
-from envelopes._core.tensor import Tensor
 from envelopes._schema import renderings
 from envelopes._schema.sample_values import signature_of
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
 from envelopes._schema.stored_example import read_example, write_example
 from envelopes._schema.translator import Translator
+from envelopes._tensors.errors import ConfigError, quote
+from envelopes._tensors.json_reader import read_json
+from envelopes._tensors.json_writer import write_json
+from envelopes._tensors.tensor import Tensor
 
 FORMAT_VERSION = 1
 ARCHIVE_FILE = "envelopes-schema.json"

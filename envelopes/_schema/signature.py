@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from envelopes._core.errors import ConfigError, quote
 from envelopes._schema.spec import TensorSpec
 from envelopes._schema.translator import Translator, import_path, import_translator
+from envelopes._tensors.errors import ConfigError, quote
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from envelopes._core.datatypes import DTYPES, MAX_RANK
-from envelopes._core.errors import ConfigError, quote
-from envelopes._core.tensor import Shape
+from envelopes._tensors.datatypes import DTYPES, MAX_RANK
+from envelopes._tensors.errors import ConfigError, quote
+from envelopes._tensors.tensor import Shape
 
 _FIELDS = ("name", "datatype", "shape")
 # Other tools' names for our datatypes. Taken as a model's own, they would quietly turn numbers into opaque bytes.

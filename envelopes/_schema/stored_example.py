@@ -7,10 +7,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from envelopes._core.datatypes import DTYPES
-from envelopes._core.raw import read_raw, write_raw
-from envelopes._core.tensor import Tensor, trusted_tensor
-from envelopes._core.values import decode_base64
+from envelopes._tensors.datatypes import DTYPES
+from envelopes._tensors.raw import read_raw, write_raw
+from envelopes._tensors.tensor import Tensor, trusted_tensor
+from envelopes._tensors.values import decode_base64
 
 
 def write_example(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:

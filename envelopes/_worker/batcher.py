@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Awaitable, Hashable, Sequence
 from typing import Any, Callable
 
-from envelopes._core.messages import error_reply
+from envelopes._tensors.messages import error_reply
 from envelopes._worker.call_context import CallContext
 from envelopes._worker.calls import Job, NotShareable
 from envelopes._worker.deadline import Deadline, OutOfTime

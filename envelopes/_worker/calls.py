@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any, Callable, Protocol
 
-from envelopes._core.errors import ResultError
-from envelopes._core.messages import Reply, Request
+from envelopes._tensors.errors import ResultError
+from envelopes._tensors.messages import Reply, Request
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.faults import logger
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import time
 
-from envelopes._core.errors import EnvelopeError
+from envelopes._tensors.errors import EnvelopeError
 
 _SLOWDOWN = 1.25
 _USABLE_SHARE = 0.95  # TorchServe's clock starts before ours, and stops after it

@@ -6,11 +6,11 @@ import json
 from functools import partial
 from typing import Any
 
-from envelopes._core.json_writer import write_json, write_result
-from envelopes._core.messages import JSON_HEADERS, Reply
-from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
-from envelopes._dialects.model import Model
+from envelopes._protocols.detect import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._protocols.model import Model
 from envelopes._schema.schema import assemble
+from envelopes._tensors.json_writer import write_json, write_result
+from envelopes._tensors.messages import JSON_HEADERS, Reply
 from envelopes._worker.calls import Caller, HandleFunction
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.faults import FAULTS

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from envelopes._core.messages import Message, Reply, Request
-from envelopes._core.tensor import Outputs, Tensor
-from envelopes._dialects import auto
-from envelopes._dialects.model import Model
+from envelopes._protocols import detect
+from envelopes._protocols.model import Model
+from envelopes._tensors.messages import Message, Reply, Request
+from envelopes._tensors.tensor import Outputs, Tensor
 from envelopes._worker.calls import HandleFunction
 from envelopes._worker.driving import entry_point
 from envelopes._worker.loading import check_unpacked_archive, load_model
@@ -54,10 +54,10 @@ class Envelope:
     def parse_input(self, message: Message) -> Request | None:
         """Raises `RequestError` for a faulty request. None sends it to a row handler as with no envelope."""
         binding = self._envelopes_binding
-        return auto.parse(message, binding.model, binding.dialect)
+        return detect.parse(message, binding.model, binding.dialect)
 
     def format_output(self, outputs: Outputs[Tensor], request: Request) -> Reply:
-        return auto.render(outputs, request, self._envelopes_binding.model)
+        return detect.render(outputs, request, self._envelopes_binding.model)
 
     def handle(self, data: Sequence[Any] | None, context: Any) -> Any:
         """TorchServe's entry point: one body for each row, or a coroutine that gives them if the worker is async."""

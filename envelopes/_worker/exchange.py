@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
-from envelopes._core.compression import decompressed
-from envelopes._core.errors import LimitError, RequestError, quote
-from envelopes._core.messages import EMPTY, JSON, TRACE_HEADERS, Decoded, Message, Reply
-from envelopes._dialects.auto import DIALECT_HEADER, END_MARK_HEADER
-from envelopes._dialects.model import Model
-from envelopes._dialects.streams import as_error_event
-from envelopes._dialects.text.names import in_protocol
+from envelopes._protocols.detect import DIALECT_HEADER, END_MARK_HEADER
+from envelopes._protocols.model import Model
+from envelopes._protocols.streams import as_error_event
+from envelopes._protocols.text.names import in_protocol
+from envelopes._tensors.compression import decompressed
+from envelopes._tensors.errors import LimitError, RequestError, quote
+from envelopes._tensors.messages import EMPTY, JSON, TRACE_HEADERS, Decoded, Message, Reply
 
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 _ROUTE_HEADERS = ("explain", "describe", "url_path")

@@ -8,9 +8,9 @@ import sys
 import traceback
 from typing import Any
 
-from envelopes._core.errors import EnvelopeError, RequestError, ResultError, quote
-from envelopes._core.messages import Reply, error_reply
-from envelopes._core.torchserve_errors import torchserve_error
+from envelopes._tensors.errors import EnvelopeError, RequestError, ResultError, quote
+from envelopes._tensors.messages import Reply, error_reply
+from envelopes._tensors.torchserve_errors import torchserve_error
 from envelopes._worker.exchange import Exchange
 
 logger = logging.getLogger("envelopes")

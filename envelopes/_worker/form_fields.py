@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from envelopes._core.messages import Decoded, Message
-from envelopes._dialects.forms import Form
+from envelopes._protocols.forms import Form
+from envelopes._tensors.messages import Decoded, Message
 from envelopes._worker.exchange import Exchange
 
 _Field = tuple[str, str, Any]  # a name, a content type and a value

@@ -13,9 +13,9 @@ from typing import Any
 import ts
 from ts.context import RequestProcessor
 
-from envelopes._core.errors import ResultError
-from envelopes._core.messages import Body, Message, Reply
-from envelopes._core.torchserve_errors import torchserve_error
+from envelopes._tensors.errors import ResultError
+from envelopes._tensors.messages import Body, Message, Reply
+from envelopes._tensors.torchserve_errors import torchserve_error
 from envelopes._worker.calls import HandleFunction
 from envelopes._worker.faults import plain_fault_reply
 from envelopes._worker.outlet import CallerLeft, HostSocket, Outlet

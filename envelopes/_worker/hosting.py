@@ -8,8 +8,8 @@ from typing import Any
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from ts.model_loader import TsModelLoader
 
-from envelopes._core.messages import JSON
-from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._protocols.detect import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._tensors.messages import JSON
 from envelopes._worker.calls import HandleFunction
 from envelopes._worker.envelope import is_enveloped, reaches_envelope_directly
 from envelopes._worker.host import DEFAULT_METRICS_CONFIG, Host, HostedRequest

@@ -11,10 +11,10 @@ from typing import Any
 
 import yaml
 
-from envelopes._core.errors import ConfigError
-from envelopes._core.settings import Settings, check_placement
-from envelopes._dialects.model import Model
+from envelopes._protocols.model import Model
 from envelopes._schema.schema import ARCHIVE_FILE, Schema, overlaid
+from envelopes._tensors.errors import ConfigError
+from envelopes._tensors.settings import Settings, check_placement
 from envelopes._worker import frontend_limits
 from envelopes._worker.faults import logger
 from envelopes._worker.predictor import takes_parameters

@@ -11,8 +11,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from envelopes._core.messages import Reply
-from envelopes._core.torchserve_errors import torchserve_error
+from envelopes._tensors.messages import Reply
+from envelopes._tensors.torchserve_errors import torchserve_error
 
 if TYPE_CHECKING:
     from envelopes._worker.host import HostedRequest

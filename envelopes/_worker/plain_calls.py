@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from envelopes._core.errors import LimitError, ResultError
-from envelopes._core.json_reader import detached
-from envelopes._core.messages import JSON, Body, Reply, Request
-from envelopes._core.tensor import is_torch_tensor
-from envelopes._core.torchserve_errors import torchserve_error
-from envelopes._dialects.auto import DIALECT_HEADER, PLAIN
-from envelopes._dialects.model import Model
+from envelopes._protocols.detect import DIALECT_HEADER, PLAIN
+from envelopes._protocols.model import Model
+from envelopes._tensors.errors import LimitError, ResultError
+from envelopes._tensors.json_reader import detached
+from envelopes._tensors.messages import JSON, Body, Reply, Request
+from envelopes._tensors.tensor import is_torch_tensor
+from envelopes._tensors.torchserve_errors import torchserve_error
 from envelopes._worker.calls import Caller, HandleFunction, Job, Sharing, WrongCount
 from envelopes._worker.deadline import OutOfTime
 from envelopes._worker.exchange import Exchange

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Callable
 
-from envelopes._core.errors import LimitError, RequestError, quote
-from envelopes._core.messages import Message, Request
-from envelopes._dialects import auto
-from envelopes._dialects.auto import DIALECT_HEADER, PLAIN
-from envelopes._dialects.model import Model
+from envelopes._protocols import detect
+from envelopes._protocols.detect import DIALECT_HEADER, PLAIN
+from envelopes._protocols.model import Model
+from envelopes._tensors.errors import LimitError, RequestError, quote
+from envelopes._tensors.messages import Message, Request
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.form_fields import form_of
 
@@ -48,7 +48,7 @@ class Reader:
         if size > limit:
             raise LimitError(f"a form of {size:,} bytes", "max_request_bytes", limit)
         message = Message(b"", exchange.headers, exchange.id)
-        request = auto.parse_form(form, message, self._model) if self._reads_forms else None
+        request = detect.parse_form(form, message, self._model) if self._reads_forms else None
         for name, parts in form.items() if request is None else ():
             if len(parts) > 1:
                 raise RequestError(

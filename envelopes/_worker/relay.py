@@ -7,7 +7,7 @@ import copy
 import threading
 from queue import SimpleQueue
 
-from envelopes._core.messages import Reply
+from envelopes._tensors.messages import Reply
 from envelopes._worker.host import Host, HostedRequest
 from envelopes._worker.outlet import Outlet
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, Callable
 
-from envelopes._core.errors import LimitError
-from envelopes._core.messages import Reply, Request, error_reply
-from envelopes._core.tensor import Outputs, Tensor
-from envelopes._dialects import auto
-from envelopes._dialects.model import Model
-from envelopes._dialects.notes import NOTES
-from envelopes._dialects.streams import EVENT_STREAM, HEADERS, StreamWriter
+from envelopes._protocols import detect
+from envelopes._protocols.model import Model
+from envelopes._protocols.notes import NOTES
+from envelopes._protocols.streams import EVENT_STREAM, HEADERS, StreamWriter
 from envelopes._schema.enforcement import conforming_outputs
+from envelopes._tensors.errors import LimitError
+from envelopes._tensors.messages import Reply, Request, error_reply
+from envelopes._tensors.tensor import Outputs, Tensor
 from envelopes._worker.calls import Job
 from envelopes._worker.deadline import OutOfTime
 from envelopes._worker.faults import fault_reply, handler_status_reply
@@ -37,7 +37,7 @@ class DialectCalls(ABC):
         outputs = self.outputs(job, part)
         if model.gives.specs and not exchange.is_explain:
             outputs = conforming_outputs(outputs, model.gives)
-        if not NOTES.isdisjoint(outputs) and not auto.reads_notes(job.request):
+        if not NOTES.isdisjoint(outputs) and not detect.reads_notes(job.request):
             outputs = Outputs({name: one for name, one in outputs.items() if name not in NOTES}, outputs.parameters)
         stream = self.stream_of(job)
         if stream is not None and stream.media_type == EVENT_STREAM and not exchange.has_streamed:
@@ -53,7 +53,7 @@ class DialectCalls(ABC):
         return fault_reply(error, job.exchange, getattr(job.request.reply_options, "id", ""), is_shared)
 
     def stream_of(self, job: Job) -> StreamWriter | None:
-        return auto.stream(job.request, self._format_output)
+        return detect.stream(job.request, self._format_output)
 
 
 def check_reply_size(body: bytes, model: Model) -> None:

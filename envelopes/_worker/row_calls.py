@@ -8,11 +8,11 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from envelopes._core.json_reader import detached
-from envelopes._core.messages import Request
-from envelopes._core.results import json_tensor, snapshot
-from envelopes._core.tensor import Outputs, Shape, Tensor, arrived_as_text, is_array
-from envelopes._dialects.model import Model
+from envelopes._protocols.model import Model
+from envelopes._tensors.json_reader import detached
+from envelopes._tensors.messages import Request
+from envelopes._tensors.results import json_tensor, snapshot
+from envelopes._tensors.tensor import Outputs, Shape, Tensor, arrived_as_text, is_array
 from envelopes._worker.calls import Caller, HandleFunction, Job, Sharing, WrongCount
 from envelopes._worker.exchange import Exchange
 from envelopes._worker.replies import DialectCalls, FormatOutput

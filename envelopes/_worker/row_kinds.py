@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from envelopes._core.datatypes import INTEGER_RANGES, MAX_RANK
-from envelopes._core.messages import Request
+from envelopes._tensors.datatypes import INTEGER_RANGES, MAX_RANK
+from envelopes._tensors.messages import Request
 
 _MAX_COLUMNS = 256
 _LOWEST, _HIGHEST = INTEGER_RANGES["INT64"]

@@ -8,15 +8,15 @@ from itertools import accumulate
 from operator import mul
 from typing import Any, NamedTuple
 
-from envelopes._core.datatypes import DTYPES, python_values
-from envelopes._core.errors import LimitError, quote
-from envelopes._core.json_reader import detached
-from envelopes._core.limits import check_row_count
-from envelopes._core.messages import Request
-from envelopes._core.results import columns_if_table, is_dict_of_arrays, output_name, result_tensor, stacked_tensor
-from envelopes._core.settings import Settings
-from envelopes._core.tensor import Outputs, Parameters, Shape, Tensor, arrived_as_text
 from envelopes._schema.signature import Signature
+from envelopes._tensors.datatypes import DTYPES, python_values
+from envelopes._tensors.errors import LimitError, quote
+from envelopes._tensors.json_reader import detached
+from envelopes._tensors.limits import check_row_count
+from envelopes._tensors.messages import Request
+from envelopes._tensors.results import columns_if_table, is_dict_of_arrays, output_name, result_tensor, stacked_tensor
+from envelopes._tensors.settings import Settings
+from envelopes._tensors.tensor import Outputs, Parameters, Shape, Tensor, arrived_as_text
 
 _LISTS_PER_NUMBER = 4
 _REPEATED_KEYS_PER_ROW = 16

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from envelopes._core.errors import RequestError, quote
-from envelopes._core.tensor import Parameters
+from envelopes._tensors.errors import RequestError, quote
+from envelopes._tensors.tensor import Parameters
 from envelopes._worker.exchange import Exchange
 
 

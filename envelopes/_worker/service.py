@@ -6,11 +6,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from envelopes._core.errors import RequestError
-from envelopes._core.limits import check_empty_shapes
-from envelopes._dialects.auto import DIALECT_HEADER, SCHEMA_QUERY
-from envelopes._dialects.model import Model
+from envelopes._protocols.detect import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._protocols.model import Model
 from envelopes._schema.enforcement import conforming_inputs
+from envelopes._tensors.errors import RequestError
+from envelopes._tensors.limits import check_empty_shapes
 from envelopes._worker import frontend_limits, shortcut
 from envelopes._worker.batcher import Batcher, RunToEnd, grouped
 from envelopes._worker.calls import HandleFunction, Job

@@ -14,17 +14,17 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 import orjson
 
-from envelopes._codecs.v2 import WantedOutput
-from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER
-from envelopes._core.datatypes import DATATYPES
-from envelopes._core.json_reader import LAZY_BYTES
-from envelopes._core.messages import JSON, OCTET_STREAM, TRACE_HEADERS, Reply, Request
-from envelopes._core.results import result_tensor
-from envelopes._core.tensor import Outputs, is_torch_tensor
-from envelopes._dialects import oip, oip_shortcut
-from envelopes._dialects.auto import DIALECT_HEADER
-from envelopes._dialects.model import Model
-from envelopes._dialects.notes import NOTES
+from envelopes._protocols import oip, oip_shortcut
+from envelopes._protocols.detect import DIALECT_HEADER
+from envelopes._protocols.model import Model
+from envelopes._protocols.notes import NOTES
+from envelopes._protocols.v2 import WantedOutput
+from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER
+from envelopes._tensors.datatypes import DATATYPES
+from envelopes._tensors.json_reader import LAZY_BYTES
+from envelopes._tensors.messages import JSON, OCTET_STREAM, TRACE_HEADERS, Reply, Request
+from envelopes._tensors.results import result_tensor
+from envelopes._tensors.tensor import Outputs, is_torch_tensor
 from envelopes._worker.calls import Job
 from envelopes._worker.exchange import Exchange
 

@@ -8,15 +8,15 @@ from collections.abc import AsyncGenerator, Generator
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from envelopes._core.datatypes import bytes_array
-from envelopes._core.errors import RequestError, ResultError, quote
-from envelopes._core.messages import Reply
-from envelopes._core.tensor import Outputs, Shape, Tensor, holds_json, trusted_tensor
-from envelopes._dialects import auto
-from envelopes._dialects.model import Model
-from envelopes._dialects.notes import NOTES
-from envelopes._dialects.streams import EVENT_STREAM, HEADERS, StreamWriter
+from envelopes._protocols import detect
+from envelopes._protocols.model import Model
+from envelopes._protocols.notes import NOTES
+from envelopes._protocols.streams import EVENT_STREAM, HEADERS, StreamWriter
 from envelopes._schema.enforcement import conforming_outputs
+from envelopes._tensors.datatypes import bytes_array
+from envelopes._tensors.errors import RequestError, ResultError, quote
+from envelopes._tensors.messages import Reply
+from envelopes._tensors.tensor import Outputs, Shape, Tensor, holds_json, trusted_tensor
 from envelopes._worker.calls import Caller, Job
 from envelopes._worker.outlet import CallerLeft
 from envelopes._worker.replies import check_reply_size, reply_too_large
@@ -135,7 +135,7 @@ class _Joiner(Receiver):
 
     def __init__(self, job: Job, model: Model, caller: Caller) -> None:
         super().__init__(job, model, caller)
-        self._wanted = auto.wanted_outputs(job.request)
+        self._wanted = detect.wanted_outputs(job.request)
         self._texts: dict[str, tuple[Shape, list[bytearray]]] = {}
         self._parameters: dict[str, Any] = {}
         self._given: dict[str, None] = {}  # the names of all outputs, wanted or not
@@ -178,7 +178,7 @@ class _Joiner(Receiver):
     def _take_empty_texts(self) -> None:
         """No pieces join into an empty text, where the schema or the route says that the output is one."""
         names = [spec.name for spec in self._model.gives.specs if spec.datatype == "BYTES"]
-        if not names and auto.reads_notes(self._job.request):
+        if not names and detect.reads_notes(self._job.request):
             names = self._wanted
         if not names:
             raise ResultError("the handler yielded no outputs")

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from envelopes._core.datatypes import DTYPES
-from envelopes._core.errors import RequestError, quote
-from envelopes._core.json_reader import detached
-from envelopes._core.messages import Reply, Request
-from envelopes._core.tensor import Outputs, Tensor
-from envelopes._dialects.model import Model
+from envelopes._protocols.model import Model
+from envelopes._tensors.datatypes import DTYPES
+from envelopes._tensors.errors import RequestError, quote
+from envelopes._tensors.json_reader import detached
+from envelopes._tensors.messages import Reply, Request
+from envelopes._tensors.tensor import Outputs, Tensor
 from envelopes._worker import shortcut
 from envelopes._worker.calls import Caller, Job, NotShareable, Sharing, WrongCount
 from envelopes._worker.exchange import Exchange

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from envelopes._core.datatypes import DTYPES
-from envelopes._core.errors import ResultError, quote
-from envelopes._core.results import columns_if_table, json_tensor, output_name, result_tensor
-from envelopes._core.tensor import JSON_CONTENT, NO_PARAMETERS, Outputs, Tensor, is_array, trusted_tensor
-from envelopes._dialects.notes import NOTES
+from envelopes._protocols.notes import NOTES
 from envelopes._schema.signature import Signature
+from envelopes._tensors.datatypes import DTYPES
+from envelopes._tensors.errors import ResultError, quote
+from envelopes._tensors.results import columns_if_table, json_tensor, output_name, result_tensor
+from envelopes._tensors.tensor import JSON_CONTENT, NO_PARAMETERS, Outputs, Tensor, is_array, trusted_tensor
 
 
 def by_name(result: Any, gives: Signature) -> Outputs[Any]:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable
 from itertools import islice
 
-from envelopes._core.errors import quote
+from envelopes._tensors.errors import quote
 
 logger = logging.getLogger("envelopes")
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from envelopes._codecs import v2
-from envelopes._dialects.auto import DIALECT_HEADER
-from envelopes._dialects.model import Model
-from envelopes._dialects.streams import V2_PIECES
+from envelopes._protocols import v2
+from envelopes._protocols.detect import DIALECT_HEADER
+from envelopes._protocols.model import Model
+from envelopes._protocols.streams import V2_PIECES
 from envelopes._worker.calls import HandleFunction
 from envelopes._worker.faults import logger
 from envelopes._worker.outlet import Outlet

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from envelopes._core.errors import ConfigError, quote
+from envelopes._tensors.errors import ConfigError, quote
 from envelopes._worker.calls import HandleFunction
 from envelopes._worker.envelope import DIALECTS, Envelope, Wrapper, brings_envelope, load
 

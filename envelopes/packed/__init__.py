@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from typing import Any, Callable
 
-from envelopes._core.errors import ConfigError, quote
+from envelopes._tensors.errors import ConfigError, quote
 
 __all__ = ["entry_point"]
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import ConfigError, RequestError
-from envelopes._core.results import json_tensor
-from envelopes._core.tensor import Outputs
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import ConfigError, RequestError
+from envelopes._tensors.results import json_tensor
+from envelopes._tensors.tensor import Outputs
 from envelopes._worker.faults import logger
 from envelopes._worker.tensor_handler import TensorHandler
 from envelopes.packed._texts import decoded

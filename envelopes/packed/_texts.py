@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import RequestError
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import RequestError
 
 
 def decoded(name: str, elements: Array) -> list[str]:

@@ -22,9 +22,9 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from envelopes._core.datatypes import Array, python_values
-from envelopes._core.errors import RequestError
-from envelopes._core.tensor import Outputs, Tensor
+from envelopes._tensors.datatypes import Array, python_values
+from envelopes._tensors.errors import RequestError
+from envelopes._tensors.tensor import Outputs, Tensor
 from envelopes._worker.tensor_handler import TensorHandler
 from envelopes.packed._texts import decoded
 

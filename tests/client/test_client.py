@@ -11,7 +11,7 @@ from support.manual import blocks
 from support.rig import together
 
 from envelopes import Client, ClientError
-from envelopes._core.datatypes import DTYPES
+from envelopes._tensors.datatypes import DTYPES
 
 pytestmark = pytest.mark.server
 

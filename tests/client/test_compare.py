@@ -12,7 +12,7 @@ from client.scripted import scripted
 from envelopes._cli.compare import compare
 from envelopes._client.comparing.contents import content_of
 from envelopes._client.comparing.differences import differences
-from envelopes._core.messages import Message
+from envelopes._tensors.messages import Message
 from envelopes.testing import message
 
 UUIDS = ["0b9c2a1e-7c4d-4f6a-9d2b-1a2b3c4d5e6f", "1b9c2a1e-7c4d-4f6a-9d2b-1a2b3c4d5e6f"]

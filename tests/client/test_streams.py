@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from envelopes import Client, ClientError
 from envelopes._client import answers
-from envelopes._core.messages import error_reply
+from envelopes._tensors.messages import error_reply
 
 PIECE = {
     "id": "1",

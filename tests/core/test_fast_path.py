@@ -9,8 +9,8 @@ from support import oracle
 from support.strategies import json_bodies, json_values
 from support.wire import CSV, JSON, Echo, data, error
 
-from envelopes._core import json_reader
-from envelopes._core.json_reader import NumberBlock, detached, read_json
+from envelopes._tensors import json_reader
+from envelopes._tensors.json_reader import NumberBlock, detached, read_json
 from envelopes.testing import LocalModel, message
 
 MODELS = oracle.models()

@@ -1,7 +1,7 @@
 import pytest
 from support.wire import Echo, entry, error, v2
 
-from envelopes._core.settings import Settings
+from envelopes._tensors.settings import Settings
 from envelopes.testing import LocalModel
 
 

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from support.wire import CSV, predicting
 
 from envelopes import RequestError
-from envelopes._codecs import csv_rows
-from envelopes._codecs.csv_columns import table_signature
-from envelopes._codecs.csv_reader import read_csv
-from envelopes._core.settings import Settings
+from envelopes._protocols import csv_rows
+from envelopes._protocols.csv_columns import table_signature
+from envelopes._protocols.csv_reader import read_csv
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
+from envelopes._tensors.settings import Settings
 from envelopes.testing import LocalModel
 
 NUMBERS = ["1", "-7", "0", "-0", "-0.0", "2.5", "1e3", "", " 3", "nan", "NA", "007", "300", "9007199254740993"]

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.wire import JSON, Echo, entry, error, per_row, v2_binary
 
-from envelopes._codecs.json_prefix import closed_prefix
-from envelopes._dialects import json_passes
+from envelopes._protocols import json_passes
+from envelopes._protocols.json_prefix import closed_prefix
 from envelopes.testing import LocalModel, message
 
 TEXTS = ["ab"] * 400_000

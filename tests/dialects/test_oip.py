@@ -11,7 +11,7 @@ from support.strategies import any_arrays
 from support.wire import JSON, Echo, data, entry, error, outputs, per_row, predicting, v2, v2_binary
 
 from envelopes import Message, Outputs, Tensor
-from envelopes._codecs import v2 as codec
+from envelopes._protocols import v2 as codec
 from envelopes.testing import LocalModel, message
 
 ECHO = LocalModel(Echo, name="echo", version="3")

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 import uvloop
 
-from envelopes._engines.errors import Refusal
-from envelopes._engines.torchserve.connections import Connections
+from envelopes._engine.errors import Refusal
+from envelopes._engine.torchserve.connections import Connections
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"

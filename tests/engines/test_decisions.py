@@ -10,15 +10,15 @@ from support.rig import HANDLERS, SCRIPTS, archive, run_archiver
 from envelopes._archive.reading import read_archive
 from envelopes._archive.store import kserve_layout
 from envelopes._archive.versions import version_order
-from envelopes._engines import console
-from envelopes._engines.errors import LaunchError
-from envelopes._engines.native.gpus import Gpus
-from envelopes._engines.plan import plan_for
-from envelopes._engines.torchserve import configuration
-from envelopes._engines.torchserve.java import find_java
-from envelopes._engines.torchserve.logs import LogReader
-from envelopes._serve.first_models import first_models
-from envelopes._serve.properties import read_properties, size_limit, with_defaults
+from envelopes._engine import console
+from envelopes._engine.errors import LaunchError
+from envelopes._engine.native.gpus import Gpus
+from envelopes._engine.plan import plan_for
+from envelopes._engine.torchserve import configuration
+from envelopes._engine.torchserve.java import find_java
+from envelopes._engine.torchserve.logs import LogReader
+from envelopes._server.run.first_models import first_models
+from envelopes._server.run.properties import read_properties, size_limit, with_defaults
 
 SNAPSHOT_SETTINGS = {"defaultVersion": False, "minWorkers": 1, "maxWorkers": 1, "batchSize": 1, "maxBatchDelay": 1}
 

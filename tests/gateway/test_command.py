@@ -87,7 +87,7 @@ def test_when_no_model_loads_it_prints_the_real_errors_and_exits(tmp_path, engin
     assert "ended without an error" in output
     assert not any(
         noise in output
-        for noise in ("ts.torch_handler", "model_loader", "org.pytorch", "Unknown exception", "_engines")
+        for noise in ("ts.torch_handler", "model_loader", "org.pytorch", "Unknown exception", "_engine/")
     )
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from envelopes import RequestError
-from envelopes._engines.errors import Refusal
-from envelopes._gateway.rpc.tfserving_messages import read_inputs, write_output
-from envelopes._gateway.rpc.tfserving_protos import messages
+from envelopes._engine.errors import Refusal
+from envelopes._server.grpc.tfserving_messages import read_inputs, write_output
+from envelopes._server.grpc.tfserving_protos import messages
 
 Code = grpc.StatusCode
 FEATURES = {"dtype": "DT_FLOAT", "tensor_shape": {"dim": [{"size": 1}, {"size": 3}]}, "float_val": [1, 2, 3]}

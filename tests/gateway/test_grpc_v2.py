@@ -11,9 +11,9 @@ from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import triton_to_np_dtype
 
 from envelopes import Reply
-from envelopes._engines.servable import Servable
-from envelopes._gateway.rpc.inference import only_response
-from envelopes._gateway.rpc.v2_protos import messages
+from envelopes._engine.servable import Servable
+from envelopes._server.grpc.inference import only_response
+from envelopes._server.grpc.v2_protos import messages
 
 pytestmark = pytest.mark.server
 

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from support.rig import wait_for
 
 from envelopes import Reply
-from envelopes._engines.errors import Refusal
-from envelopes._gateway import budget as budget_module
-from envelopes._gateway.budget import Budget
-from envelopes._gateway.http.server import HttpServer
+from envelopes._engine.errors import Refusal
+from envelopes._server import budget as budget_module
+from envelopes._server.budget import Budget
+from envelopes._server.http.server import HttpServer
 
 LARGEST = 4 << 20
 

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from envelopes._gateway import budget as budget_module
-from envelopes._gateway.budget import Budget
-from envelopes._gateway.rpc import intake as intake_module
-from envelopes._gateway.rpc.intake import Intake
+from envelopes._server import budget as budget_module
+from envelopes._server.budget import Budget
+from envelopes._server.grpc import intake as intake_module
+from envelopes._server.grpc.intake import Intake
 
 SIZE = 1 << 20
 

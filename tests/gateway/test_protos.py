@@ -7,8 +7,8 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from tritonclient.grpc import service_pb2
 
-from envelopes._gateway.rpc.protos import DESCRIPTOR_SET, POOL
-from envelopes._gateway.rpc.v2_protos import SERVICE, messages
+from envelopes._server.grpc.protos import DESCRIPTOR_SET, POOL
+from envelopes._server.grpc.v2_protos import SERVICE, messages
 
 TRITONS = service_pb2.DESCRIPTOR.pool
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from envelopes import packed
-from envelopes._packing import huggingface
+from envelopes._pack import huggingface
 from envelopes.testing import LocalModel
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "fine", "dull", "film", "this", "example", "is", "."]

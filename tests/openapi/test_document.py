@@ -9,8 +9,8 @@ from jsonschema import Draft202012Validator
 from PIL import Image
 
 from envelopes import Schema, TensorHandler
-from envelopes._dialects.auto import DIALECT_HEADER
-from envelopes._gateway.openapi.document import DocumentedModel, openapi_document
+from envelopes._protocols.detect import DIALECT_HEADER
+from envelopes._server.openapi.document import DocumentedModel, openapi_document
 from envelopes.testing import LocalModel
 
 

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from envelopes._engines.catalogue import Catalogue
-from envelopes._engines.plan import ModelSettings
-from envelopes._engines.servable import WorkerState
-from envelopes._engines.torchserve import following, revival
-from envelopes._engines.torchserve.api import Registration
+from envelopes._engine.catalogue import Catalogue
+from envelopes._engine.plan import ModelSettings
+from envelopes._engine.servable import WorkerState
+from envelopes._engine.torchserve import following, revival
+from envelopes._engine.torchserve.api import Registration
 
 
 class OnGpus:

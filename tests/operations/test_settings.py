@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from support.rollouts import pack, saying
 
-from envelopes._engines import console
-from envelopes._engines.errors import LaunchError
-from envelopes._serve.options import Options
-from envelopes._serve.preparation import prepare
-from envelopes._serve.unused_keys import warnings_about
+from envelopes._engine import console
+from envelopes._engine.errors import LaunchError
+from envelopes._server.run.options import Options
+from envelopes._server.run.preparation import prepare
+from envelopes._server.run.unused_keys import warnings_about
 
 OPEN = "model_store=store\ndisable_token_authorization=true\n"
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from packing.tools import fails, loaded, succeeds, tensors_of
 
-from envelopes._packing.errors import PackError
-from envelopes._packing.trial.weights import load_weights
+from envelopes._pack.errors import PackError
+from envelopes._pack.trial.weights import load_weights
 
 NET = """import torch
 

@@ -13,8 +13,8 @@ import transformers
 from models.tiny import BERT, alone, saved, served
 from packing.tools import export, fails, loaded, succeeds, tensors_of
 
-from envelopes._packing.errors import PackError
-from envelopes._packing.hub import downloaded
+from envelopes._pack.errors import PackError
+from envelopes._pack.hub import downloaded
 
 
 def test_a_folder_is_packed_without_the_trainers_files_and_may_take_pairs(tmp_path):

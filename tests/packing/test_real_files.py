@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from packing.tools import loaded, succeeds
 
 from envelopes import Message, Tensor
-from envelopes._codecs import v2
+from envelopes._protocols import v2
 from envelopes.testing import message
 
 pytestmark = [

@@ -10,8 +10,8 @@ from support.rig import together, torchserve
 
 from envelopes import Message, Tensor, TensorHandler
 from envelopes._archive.reading import read_archive
-from envelopes._codecs import v2
-from envelopes._packing.trial.sharing import _obstacle_to_joining
+from envelopes._pack.trial.sharing import _obstacle_to_joining
+from envelopes._protocols import v2
 from envelopes.testing import LocalModel
 
 ONE_BY_CHANCE = np.float32([[1, 20]])

@@ -13,9 +13,9 @@ from support.gateway import Hold, gateway
 from support.guarded import INFER, ask, grpc_infer, grpc_request, refusal_at_start, stream_infer
 from support.rig import HANDLERS, archive, wait_for
 
-from envelopes._gateway.observing import access_log
-from envelopes._gateway.observing.access_log import AccessLog
-from envelopes._gateway.record import GrpcCall, RequestRecord
+from envelopes._server.observe import access_log
+from envelopes._server.observe.access_log import AccessLog
+from envelopes._server.observe.record import GrpcCall, RequestRecord
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,11 @@ from support.gateway import gateway
 from support.guarded import INFER, ask, grpc_infer, grpc_request, refusal_at_start, stream_infer
 from support.rig import wait_for
 
-from envelopes._engines.errors import LaunchError
-from envelopes._gateway.access import changing_files
-from envelopes._gateway.access.keys import KeyFile
-from envelopes._gateway.rest.routes import ROUTES
-from envelopes._gateway.rpc import tfserving_protos, v2_protos
+from envelopes._engine.errors import LaunchError
+from envelopes._server.access import changing_files
+from envelopes._server.access.keys import KeyFile
+from envelopes._server.grpc import tfserving_protos, v2_protos
+from envelopes._server.rest.routes import ROUTES
 
 KEY = {"Authorization": "Bearer first-secret"}
 METADATA = [("authorization", "Bearer first-secret")]

@@ -13,9 +13,9 @@ from support.gateway import gateway
 from support.guarded import INFER, ask, grpc_infer, refusal_at_start
 from support.rig import wait_for
 
-from envelopes._engines.errors import LaunchError
-from envelopes._gateway.access import tls
-from envelopes._gateway.access.tls import ServerTls
+from envelopes._engine.errors import LaunchError
+from envelopes._server.access import tls
+from envelopes._server.access.tls import ServerTls
 
 KEY = {"Authorization": "Bearer k"}
 

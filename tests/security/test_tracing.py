@@ -14,8 +14,8 @@ from support.gateway import gateway
 from support.guarded import ask, grpc_infer
 from support.rig import free_ports
 
-from envelopes._serve import observers
-from envelopes._serve.options import Options
+from envelopes._server.run import observers
+from envelopes._server.run.options import Options
 
 PARENT = "b7ad6b7169203331"
 ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
@@ -134,6 +134,6 @@ def test_the_standard_switches_turn_it_off(monkeypatch, switch):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "envelopes._gateway.observing.tracing", raising=False)
+    monkeypatch.delitem(sys.modules, "envelopes._server.observe.tracing", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     assert "[otel]" in said_at_start(monkeypatch, {ENDPOINT: "http://127.0.0.1:9"})

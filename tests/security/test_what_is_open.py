@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from envelopes._engines.errors import LaunchError
-from envelopes._gateway.access.rules import Access
-from envelopes._gateway.listener import Listener
-from envelopes._serve import access
+from envelopes._engine.errors import LaunchError
+from envelopes._server.access.rules import Access
+from envelopes._server.listener import Listener
+from envelopes._server.run import access
 
 KEYS, TLS, MUTUAL = object(), SimpleNamespace(is_mutual=False), SimpleNamespace(is_mutual=True)
 

@@ -4,7 +4,7 @@ import subprocess
 
 import requests
 
-from envelopes._gateway.rpc.v2_protos import SERVICE, messages
+from envelopes._server.grpc.v2_protos import SERVICE, messages
 from support.rig import SCRIPTS
 
 INFER = "/v2/models/rows/infer"

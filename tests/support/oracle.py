@@ -3,7 +3,7 @@
 from unittest import mock
 
 from envelopes import Schema
-from envelopes._core import json_reader
+from envelopes._tensors import json_reader
 from envelopes.testing import LocalModel
 from support.wire import Echo, per_row
 

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from envelopes._core.datatypes import DTYPES
+from envelopes._tensors.datatypes import DTYPES
 
 datatypes = st.sampled_from(list(DTYPES))
 shapes = arrays.array_shapes(min_dims=1, max_dims=4, min_side=0, max_side=3)

@@ -11,7 +11,7 @@ from support.strategies import json_bodies, json_values
 from support.wire import JSON, entry, predicting, v2
 
 from envelopes import Envelope, Outputs, RequestError, Schema
-from envelopes._dialects import oip
+from envelopes._protocols import oip
 from envelopes.testing import LocalModel, message
 
 

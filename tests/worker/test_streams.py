@@ -8,8 +8,8 @@ import pytest
 from support.wire import data, entry, error, events, predicting, v2
 
 from envelopes import RequestError, Schema
-from envelopes._codecs.v2 import read_response
-from envelopes._dialects.streams import V2_PIECES, read_pieces
+from envelopes._protocols.streams import V2_PIECES, read_pieces
+from envelopes._protocols.v2 import read_response
 from envelopes._worker.host import HostedRequest
 from envelopes._worker.outlet import Outlet
 from envelopes.testing import LocalModel, message

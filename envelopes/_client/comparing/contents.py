@@ -12,16 +12,16 @@ import json
 import re
 from typing import Any
 
-from envelopes._codecs import npy, v2
-from envelopes._codecs.csv_cells import is_number
-from envelopes._codecs.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY
-from envelopes._codecs.v2_tensors import UNLIMITED
-from envelopes._core.datatypes import DTYPES, FLOATS, python_values
-from envelopes._core.json_writer import text_or_base64
-from envelopes._core.media import JSON_LINES_TYPES, NPZ
-from envelopes._core.messages import Message
-from envelopes._core.tensor import Tensor
-from envelopes._dialects.streams import EVENT_STREAM
+from envelopes._protocols import npy, v2
+from envelopes._protocols.csv_cells import is_number
+from envelopes._protocols.streams import EVENT_STREAM
+from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY
+from envelopes._protocols.v2_tensors import UNLIMITED
+from envelopes._tensors.datatypes import DTYPES, FLOATS, python_values
+from envelopes._tensors.json_writer import text_or_base64
+from envelopes._tensors.media import JSON_LINES_TYPES, NPZ
+from envelopes._tensors.messages import Message
+from envelopes._tensors.tensor import Tensor
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}", re.IGNORECASE)
 _CODE = re.compile(r"[+-]?0\d")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from envelopes._core.errors import quote
+from envelopes._tensors.errors import quote
 
 _NUMBERS = frozenset({int, float})
 _SHOWN_BEFORE = 20  # characters, before the place where two long texts part

@@ -7,8 +7,8 @@ from typing import Any
 
 import orjson
 
-from envelopes._codecs.csv_writer import inert
-from envelopes._core.json_writer import text_or_base64, write_json_with_nan
+from envelopes._protocols.csv_writer import inert
+from envelopes._tensors.json_writer import text_or_base64, write_json_with_nan
 
 Kept = Mapping[str, list[Any]]
 

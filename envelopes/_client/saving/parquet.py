@@ -11,9 +11,9 @@ import numpy as np
 
 from envelopes._client.saving.kept import Kept, WrittenNumber, as_text
 from envelopes._client.saving.writers import Writer, rows_by_name
-from envelopes._codecs import npy
-from envelopes._core.errors import NotAcceptable
-from envelopes._core.tensor import Outputs, Tensor
+from envelopes._protocols import npy
+from envelopes._tensors.errors import NotAcceptable
+from envelopes._tensors.tensor import Outputs, Tensor
 
 _GROUP_BYTES = 8 << 20
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from envelopes._client.saving import writers
 from envelopes._client.saving.parquet import ParquetWriter
-from envelopes._core.errors import NotAcceptable
+from envelopes._tensors.errors import NotAcceptable
 
 _WRITERS: dict[str, type[writers.Writer]] = {
     ".json": writers.JsonWriter,

@@ -14,15 +14,15 @@ from typing import IO, Any, Callable
 import numpy as np
 
 from envelopes._client.saving.kept import Kept, as_cell, as_json, as_text
-from envelopes._codecs import csv_writer, npy
-from envelopes._codecs.json_tensors import describe_shapes, nested, row_count
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import NotAcceptable, quote
-from envelopes._core.json_writer import write_json_with_nan
-from envelopes._core.messages import OCTET_STREAM
-from envelopes._core.tensor import Outputs, Tensor
-from envelopes._dialects.model import Model
-from envelopes._dialects.sagemaker_outputs import WRITERS
+from envelopes._protocols import csv_writer, npy
+from envelopes._protocols.json_tensors import describe_shapes, nested, row_count
+from envelopes._protocols.model import Model
+from envelopes._protocols.sagemaker_outputs import WRITERS
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import NotAcceptable, quote
+from envelopes._tensors.json_writer import write_json_with_nan
+from envelopes._tensors.messages import OCTET_STREAM
+from envelopes._tensors.tensor import Outputs, Tensor
 
 
 class Writer(ABC):

@@ -10,12 +10,12 @@ from typing import Any, TextIO
 from envelopes._client.saving.kept import WrittenNumber
 from envelopes._client.scoring.rows import Rows
 from envelopes._client.text_columns import takes_only_texts
-from envelopes._codecs.json_tensors import is_record, read_rows
-from envelopes._codecs.v2_tensors import UNLIMITED
-from envelopes._core.errors import RequestError, quote
-from envelopes._core.json_reader import read_json
-from envelopes._core.tensor import Tensor, trusted_tensor, with_array
+from envelopes._protocols.json_tensors import is_record, read_rows
+from envelopes._protocols.v2_tensors import UNLIMITED
 from envelopes._schema.signature import Signature
+from envelopes._tensors.errors import RequestError, quote
+from envelopes._tensors.json_reader import read_json
+from envelopes._tensors.tensor import Tensor, trusted_tensor, with_array
 
 _BLOCK_BYTES = 1 << 18
 _BLOCK_ROWS = 4096

@@ -9,8 +9,8 @@ from typing import Any, Callable
 
 import numpy as np
 
-from envelopes._core.errors import RequestError, quote
-from envelopes._core.tensor import Tensor, with_array
+from envelopes._tensors.errors import RequestError, quote
+from envelopes._tensors.tensor import Tensor, with_array
 
 # Of a request, and of its reply. TorchServe's own limit is 6.5 MB, and JSON can take three times what binary does.
 CHUNK_BYTES = 2 << 20

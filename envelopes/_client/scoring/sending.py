@@ -16,9 +16,9 @@ from typing import Callable, NamedTuple
 
 from envelopes._client.errors import ClientError, TimedOut
 from envelopes._client.scoring.rows import CHUNK_BYTES, Rows, byte_count, chunks
-from envelopes._codecs.json_tensors import describe_shapes, row_count, with_listed_rows
-from envelopes._core.tensor import Outputs, Tensor
+from envelopes._protocols.json_tensors import describe_shapes, row_count, with_listed_rows
 from envelopes._schema.signature import Signature
+from envelopes._tensors.tensor import Outputs, Tensor
 
 Infer = Callable[[Sequence[Tensor]], Outputs[Tensor]]
 

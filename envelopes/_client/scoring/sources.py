@@ -16,15 +16,15 @@ from envelopes._client.saving.kept import WrittenCell
 from envelopes._client.scoring.records import json_lines_blocks, parquet_blocks, parquet_file
 from envelopes._client.scoring.rows import Rows, of_one_form
 from envelopes._client.text_columns import takes_only_texts, text_column
-from envelopes._codecs.csv_header import UnknownColumn
-from envelopes._codecs.csv_reader import read_parts
-from envelopes._codecs.json_tensors import lone_input_name
-from envelopes._codecs.v2_tensors import UNLIMITED
-from envelopes._core.datatypes import DATATYPES, convert
-from envelopes._core.errors import RequestError
-from envelopes._core.tensor import Tensor, trusted_tensor, with_array
+from envelopes._protocols.csv_header import UnknownColumn
+from envelopes._protocols.csv_reader import read_parts
+from envelopes._protocols.json_tensors import lone_input_name
+from envelopes._protocols.v2_tensors import UNLIMITED
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
+from envelopes._tensors.datatypes import DATATYPES, convert
+from envelopes._tensors.errors import RequestError
+from envelopes._tensors.tensor import Tensor, trusted_tensor, with_array
 
 FILE_COLUMN = "file"
 

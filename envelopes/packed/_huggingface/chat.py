@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from envelopes._core.errors import RequestError
+from envelopes._tensors.errors import RequestError
 
 
 def prompt_for(tokenizer: Any, messages: Sequence[Mapping[str, str]], max_length: int) -> str:

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from envelopes._core.errors import ResultError
+from envelopes._tensors.errors import ResultError
 
 _UNFINISHED = "\ufffd"
 _TIDIED_CHARACTERS = 5  # the longest run that the next token can make transformers rewrite is " n ' "

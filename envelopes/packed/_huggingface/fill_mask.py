@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import RequestError
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import RequestError
 from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.passes import Passes
 from envelopes.packed._huggingface.text_task import TextTask

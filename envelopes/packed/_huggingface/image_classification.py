@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from envelopes._core.datatypes import Array
+from envelopes._tensors.datatypes import Array
 from envelopes.packed._huggingface import pictures
 from envelopes.packed._huggingface.labels import classified
 from envelopes.packed._huggingface.parameters import TaskParameters

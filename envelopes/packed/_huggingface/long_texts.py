@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from envelopes._core.errors import RequestError
+from envelopes._tensors.errors import RequestError
 
 _SPARE_TOKENS = 128  # WordPiece spells out a word of up to 100 letters, and gives a longer one a single token
 _USUAL_CHARACTERS_PER_TOKEN = 6

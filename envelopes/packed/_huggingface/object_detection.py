@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from envelopes._core.datatypes import Array
-from envelopes._core.results import json_tensor
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.results import json_tensor
 from envelopes.packed._huggingface import pictures
 from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.task import Task

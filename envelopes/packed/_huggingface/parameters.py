@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from envelopes._core.errors import RequestError, quote
+from envelopes._tensors.errors import RequestError, quote
 
 # Clients spell out their defaults. With these values, an option asks for what is done anyway.
 _IDLE_VALUES: dict[str, Any] = {

@@ -17,7 +17,7 @@ from typing import Any, Callable
 import numpy as np
 import torch
 
-from envelopes._core.errors import RequestError
+from envelopes._tensors.errors import RequestError
 
 # For each input of the model, such as input_ids, one list of numbers for each text.
 Encoded = Mapping[str, Sequence[Sequence[int]]]

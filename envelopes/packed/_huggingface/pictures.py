@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from envelopes._core.errors import RequestError
+from envelopes._tensors.errors import RequestError
 from envelopes.packed._huggingface.file_advice import advice_for
 from envelopes.packed._huggingface.task import OFFLINE
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import ConfigError, RequestError
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import ConfigError, RequestError
 from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.passes import Passes
 from envelopes.packed._huggingface.text_task import TextTask, paired, whole_texts

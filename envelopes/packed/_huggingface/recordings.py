@@ -12,8 +12,8 @@ from typing import Any
 import av
 import numpy as np
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import RequestError
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import RequestError
 from envelopes.packed._huggingface.file_advice import advice_for
 
 # FFmpeg knows hundreds more, and some are playlists, which name other files and addresses.

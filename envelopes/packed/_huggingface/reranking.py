@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from envelopes._core.datatypes import Array
+from envelopes._tensors.datatypes import Array
 from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.sentence_files import check_cross_encoder
 from envelopes.packed._huggingface.text_classification import TextClassifier

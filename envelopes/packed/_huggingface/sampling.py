@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from envelopes._core.errors import RequestError
+from envelopes._tensors.errors import RequestError
 from envelopes.packed._huggingface.parameters import TaskParameters
 
 PARAMETER_NAMES = ("temperature", "top_p", "top_k", "seed", "do_sample")

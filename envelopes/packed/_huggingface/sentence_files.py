@@ -10,7 +10,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from envelopes._core.errors import ConfigError
+from envelopes._tensors.errors import ConfigError
 from envelopes.packed._huggingface.pooling import POOLINGS
 
 _POOLING_SWITCHES = {

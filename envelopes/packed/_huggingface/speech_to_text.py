@@ -6,8 +6,8 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import RequestError, quote
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import RequestError, quote
 from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.task import OFFLINE, Task
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import ConfigError, RequestError, quote
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import ConfigError, RequestError, quote
 from envelopes._worker.tensor_handler import TensorHandler
 from envelopes._worker.unread_parameters import UnreadParameters
 from envelopes.packed._huggingface.parameters import TaskParameters

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import RequestError
-from envelopes._dialects.notes import PROMPT_TOKENS
+from envelopes._protocols.notes import PROMPT_TOKENS
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import RequestError
 from envelopes.packed._huggingface import zero_shot
 from envelopes.packed._huggingface.labels import classified
 from envelopes.packed._huggingface.parameters import TaskParameters

@@ -9,9 +9,9 @@ from typing import Any, Callable
 import torch
 from torch.nn.functional import normalize
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import RequestError, quote
-from envelopes._dialects.notes import PROMPT_TOKENS
+from envelopes._protocols.notes import PROMPT_TOKENS
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import RequestError, quote
 from envelopes.packed import _texts
 from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.passes import Passes

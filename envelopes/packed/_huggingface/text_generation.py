@@ -14,9 +14,9 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import RequestError
-from envelopes._dialects.notes import COMPLETION_TOKENS, FINISH_REASON, PROMPT_TOKENS
+from envelopes._protocols.notes import COMPLETION_TOKENS, FINISH_REASON, PROMPT_TOKENS
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import RequestError
 from envelopes.packed._huggingface import chat, penalties, sampling
 from envelopes.packed._huggingface.continuation import Continuation
 from envelopes.packed._huggingface.parameters import TaskParameters

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import ConfigError, RequestError
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import ConfigError, RequestError
 from envelopes.packed import _texts
 from envelopes.packed._huggingface.long_texts import Shortener
 from envelopes.packed._huggingface.task import OFFLINE, Task

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from envelopes._core.datatypes import Array
-from envelopes._core.errors import RequestError, quote
-from envelopes._core.results import json_tensor
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import RequestError, quote
+from envelopes._tensors.results import json_tensor
 from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.text_task import TextTask, whole_texts
 

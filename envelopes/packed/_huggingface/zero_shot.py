@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from envelopes._core.errors import RequestError, quote
+from envelopes._tensors.errors import RequestError, quote
 from envelopes.packed._huggingface.parameters import TaskParameters
 
 if TYPE_CHECKING:

@@ -1,1 +1,0 @@
-"""One codec for each wire format, usable from either end."""

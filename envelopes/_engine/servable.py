@@ -1,0 +1,96 @@
+"""What is known about one version of a model. Its engine keeps it up to date, and the gateway only reads it."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+import time
+from typing import NamedTuple
+
+from envelopes._engine.console import say
+from envelopes._engine.errors import UNAVAILABLE, Refusal
+from envelopes._engine.plan import ModelPlan, ModelSettings
+from envelopes._schema.schema import Schema
+from envelopes._tensors.errors import quote
+
+RESTART_SECONDS = 30  # for this long after a model loses its last worker, requests queue for the next
+NO_ERROR = "Its worker ended without an error: it crashed, exited, ran out of memory or passed its startupTimeout."
+
+_LONGEST_SUMMARY = 300
+
+
+class WorkerState(NamedTuple):
+    id: str
+    started: str  # ISO 8601, in UTC
+    is_ready: bool
+    pid: int | None = None
+    gpu_id: int | None = None
+
+
+class Servable:
+    """One version of a model, or a workflow. It has no `plan` if somebody else loaded it, behind `--attach`."""
+
+    def __init__(self, name: str, version: str, plan: ModelPlan | None = None, is_workflow: bool = False) -> None:
+        self.name, self.version = name, version
+        self.plan = plan
+        self.is_workflow = is_workflow
+        self.settings = plan.settings if plan else ModelSettings()
+        self.schema: Schema | None = Schema() if is_workflow else None
+        self.workers: list[WorkerState] = []
+        self.is_ready = False
+        self.has_loaded = False
+        self.is_required = False  # the server is not ready until it has loaded
+        self.load_error = ""  # why the last try failed, until one succeeds
+        self.restarts = 0
+        self._lost_worker_at = -math.inf
+
+    @classmethod
+    def planned(cls, plan: ModelPlan) -> Servable:
+        return cls(plan.name, plan.version, plan, plan.archive.is_workflow)
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.is_ready or time.monotonic() - self._lost_worker_at < RESTART_SECONDS
+
+    @property
+    def is_switched_off(self) -> bool:
+        """Scaled to zero on purpose."""
+        return self.settings.min_workers == 0 and not self.is_workflow
+
+    @property
+    def title(self) -> str:
+        return f"workflow {self.name}" if self.is_workflow else f"{self.name} {self.version}"
+
+    def set_ready(self, is_ready: bool) -> None:
+        if is_ready:
+            self.has_loaded, self.load_error = True, ""
+        elif self.is_switched_off:
+            self.has_loaded, self.is_required, self._lost_worker_at = False, False, -math.inf
+        elif self.is_ready:
+            self._lost_worker_at = time.monotonic()
+        self.is_ready = is_ready
+
+    def report_failed_load(self, error: str) -> None:
+        """Loads are tried again and again, so an error is shown only when it changes."""
+        if error != self.load_error:
+            source = f" from {self.plan.archive.path}" if self.plan else ""
+            say(f"Failed to load {self.title}{source}:\n{textwrap.indent(error, '    ')}")
+        self.load_error = error
+
+    def unavailable(self) -> Refusal:
+        if self.is_switched_off:
+            why = "is scaled to zero workers"
+        elif self.load_error:
+            why = f"failed to load: {error_summary(self.load_error)}"
+        else:
+            why = "is not ready: it has no live worker" if self.has_loaded else "is not loaded yet"
+        return Refusal(503, f"{self} {why}", UNAVAILABLE)
+
+    def __str__(self) -> str:
+        return f"model {quote(self.name)} version {quote(self.version)}"
+
+
+def error_summary(error: str) -> str:
+    """The exception at the end of a traceback, or the start of any other text."""
+    after_frames = error.rpartition('\n  File "')[2].split("\n")[1:] if '\n  File "' in error else [error]
+    return " ".join(" ".join(line for line in after_frames if not line.startswith("    ")).split())[:_LONGEST_SUMMARY]

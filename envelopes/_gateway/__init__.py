@@ -1,1 +1,0 @@
-"""The full protocols, over REST and gRPC, in front of one TorchServe."""

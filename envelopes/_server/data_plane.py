@@ -1,0 +1,116 @@
+"""What the gateway does, whichever of REST and gRPC asks for it. Documents are in each protocol's JSON form."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import envelopes
+from envelopes._archive.versions import whole_number
+from envelopes._engine.engine import Engine, Outcome
+from envelopes._engine.errors import Refusal, too_large
+from envelopes._engine.servable import Servable
+from envelopes._protocols.call import EXPLAIN, Call
+from envelopes._protocols.detect import DIALECT_HEADER, END_MARK_HEADER
+from envelopes._server.budget import Budget
+from envelopes._server.observe.metrics import Metrics
+from envelopes._server.observe.record import RequestRecord
+from envelopes._tensors.errors import quote
+
+Document = dict[str, Any]
+
+SIGNATURE_NAME = "serving_default"
+SERVER_METADATA: Document = {
+    "name": "torchserve-envelopes",
+    "version": envelopes.__version__,
+    "extensions": ["binary_tensor_data", "classification", "model_configuration", "parameters"],
+}
+# The first group steers the worker, so only a route may set it. The second is about a body that has been read.
+NOT_FOR_HANDLERS = frozenset(
+    {DIALECT_HEADER, END_MARK_HEADER, "describe", "explain", "url_path"} | {"expect", "transfer-encoding"}
+)
+
+
+class DataPlane:
+    def __init__(self, engine: Engine, max_bytes: int, max_pending_bytes: int) -> None:
+        self.engine = engine
+        self.catalogue = engine.catalogue
+        self.max_bytes = max_bytes
+        self.budget = Budget(max_pending_bytes, max_bytes)
+        self.metrics = Metrics(engine, self.budget)
+        self.observers = [self.metrics.count]  # each is given every request, once it has ended
+        self.is_draining = False
+
+    def observe(self, record: RequestRecord) -> None:
+        for observer in self.observers:
+            observer(record)
+
+    def why_not_ready(self) -> str | None:
+        return "the server is shutting down" if self.is_draining else self.catalogue.why_not_ready()
+
+    async def find(self, record: RequestRecord, name: str, version: str) -> Servable:
+        if self.catalogue.trouble or self.catalogue.lookup(name, version) is None:
+            await self.engine.refresh(name)
+        record.servable = self.catalogue.find(name, version)
+        return record.servable
+
+    async def admit(self, record: RequestRecord, name: str, version: str) -> Servable:
+        """The servable for an inference request, if it can take one."""
+        servable = record.servable = self.catalogue.lookup(name, version)
+        if servable is None or not servable.is_ready or self.catalogue.trouble:
+            await self.engine.refresh(name)
+            servable = record.servable = self.catalogue.find(name, version)
+            if not servable.takes_requests:
+                raise servable.unavailable()
+        return servable
+
+    async def infer(self, record: RequestRecord, name: str, version: str, call: Call) -> Outcome:
+        """The model is looked up only now, since a rollout may have replaced it while the body was read."""
+        servable = record.servable = self.catalogue.lookup(name, version)
+        if servable is None or not servable.is_ready:
+            servable = await self.admit(record, name, version)
+        if call.size > self.max_bytes:
+            raise too_large(self.max_bytes)
+        if servable.is_workflow and call.verb == EXPLAIN and call.dialect:
+            raise Refusal(400, f"{quote(servable.name)} is a workflow, and those have no explanations")
+        record.call, call.names_version = call, bool(version)
+        try:
+            return await self.engine.infer(servable, call)
+        except BaseException:
+            call.body = ()  # a traceback would keep it until the collector runs
+            raise
+
+    async def v2_metadata(self, servable: Servable) -> Document:
+        versions = [one.version for one in self.catalogue.versions(servable.name)]
+        return (await self.engine.schema(servable)).v2_metadata(servable.name, versions)
+
+    async def triton_config(self, servable: Servable) -> Document:
+        batch_size = servable.settings.batch_size
+        return (await self.engine.schema(servable)).triton_config(servable.name, batch_size if batch_size > 1 else 0)
+
+    async def signatures(self, servable: Servable) -> Document:
+        """TF-Serving's `SignatureDefMap`."""
+        return {"signature_def": {SIGNATURE_NAME: (await self.engine.schema(servable)).signature_def()}}
+
+    def version_statuses(self, servable: Servable, is_version_named: bool) -> list[Document]:
+        servables = [servable] if is_version_named else self.catalogue.versions(servable.name)[::-1]
+        return [_version_status(one) for one in servables]
+
+
+def tfserving_version(version: str | None, label: str | None) -> str:
+    """The catalogue's name for the version that a TF-Serving request asks for."""
+    if label:
+        raise Refusal(400, f"the version label {quote(label)} is unknown; TorchServe's models have versions only")
+    return "" if not version or whole_number(version) == 0 else version
+
+
+def tfserving_name_of(servable: Servable) -> str:
+    number = whole_number(servable.version)
+    return servable.version if number is None else str(number)
+
+
+def _version_status(servable: Servable) -> Document:
+    has_failed = bool(servable.load_error) and not servable.is_ready
+    state = "AVAILABLE" if servable.is_ready else "END" if has_failed or servable.is_switched_off else "LOADING"
+    code, message = ("UNKNOWN", str(servable.unavailable())) if has_failed else ("OK", "")
+    status = {"error_code": code, "error_message": message}
+    return {"version": tfserving_name_of(servable), "state": state, "status": status}

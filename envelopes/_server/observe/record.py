@@ -1,0 +1,65 @@
+"""What is noted about each request, whichever protocol brought it."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from collections.abc import Mapping
+from random import getrandbits
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from envelopes._engine.errors import Refusal
+from envelopes._engine.servable import Servable
+from envelopes._protocols.call import Call
+
+if TYPE_CHECKING:
+    from envelopes._server.http.request import HttpRequest
+
+logger = logging.getLogger("envelopes")
+
+CALLER_LEFT = 499  # nginx's code for it
+
+_LONGEST_LOGGED = 1000
+
+
+class GrpcCall(NamedTuple):
+    method: str
+    context: Any
+
+
+class RequestRecord:
+    method = ""  # its label in the metrics; empty for probes and the like, which are not counted
+    servable: Servable | None = None
+    call: Call | None = None
+    status = CALLER_LEFT
+    needs_key = False  # its HTTP listener has keys
+    trace_id = ""  # once it has a span
+
+    def __init__(self, headers: Mapping[str, str], request: HttpRequest | GrpcCall) -> None:
+        self.headers = headers  # with names in lower case
+        self.request = request
+        self.id = _new_id()
+        self.started = time.monotonic()
+
+    @property
+    def request_id(self) -> str:
+        """The caller's own, else the one that the handler saw."""
+        return self.headers.get("x-request-id") or (self.call or self).id
+
+    def report_fault(self, error: BaseException) -> Refusal:
+        """Logs a fault of the gateway's own, and gives what the caller may hear of it."""
+        logger.error("The gateway failed on request %s", json.dumps(for_log(self.request_id)), exc_info=error)
+        return Refusal(500, "the gateway failed; its log has the details")
+
+
+def for_log(sent: str) -> str:
+    """A caller's text, cut short. HTTP's bytes were read as Latin-1, though callers mean UTF-8."""
+    sent = sent[:_LONGEST_LOGGED]
+    return sent if sent.isascii() else sent.encode("latin-1", "replace").decode(errors="replace")
+
+
+def _new_id() -> str:
+    """In the form of TorchServe's UUIDs, at a fifth of the cost of `uuid4`."""
+    digits = "%032x" % getrandbits(128)  # noqa: UP031
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"

@@ -1,0 +1,31 @@
+"""Sets up the engine that was chosen."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+from envelopes._engine.engine import Engine
+from envelopes._engine.native.native_engine import NativeEngine
+from envelopes._engine.torchserve.api import Addresses
+from envelopes._engine.torchserve.attached import AttachedEngine
+from envelopes._engine.torchserve.started import StartedEngine
+from envelopes._server.run.preparation import Preparation
+
+
+async def open_engine(stack: contextlib.AsyncExitStack, prepared: Preparation, max_bytes: int) -> Engine:
+    """It is closed with `stack`."""
+    options = prepared.options
+    if options.attach:
+        attached = AttachedEngine(Addresses(*options.attach, options.key_file or Path("key_file.json")))
+        stack.push_async_callback(attached.close)
+        await attached.check_addresses()
+        return attached
+    if prepared.is_native:
+        native = NativeEngine(prepared.plans, prepared.properties, max_bytes, options.verbose)
+        stack.push_async_callback(native.close)
+        return native
+    started = StartedEngine(prepared.properties, max_bytes, options.verbose)
+    stack.push_async_callback(started.close)
+    await started.launch(prepared.plans)
+    return started

@@ -1,0 +1,139 @@
+"""`envelopes serve` from start to end: an engine, the gateway in front of it, and the signals that stop both."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import resource
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+import uvloop
+
+from envelopes._engine import console
+from envelopes._engine.console import say
+from envelopes._engine.engine import Engine
+from envelopes._engine.errors import LaunchError
+from envelopes._server.allocator import keep_freed_memory
+from envelopes._server.data_plane import DataPlane
+from envelopes._server.drop_in.plane import DropInPlane
+from envelopes._server.gateway import Gateway
+from envelopes._server.management.manager import Manager
+from envelopes._server.management.watcher import Watcher
+from envelopes._server.run.engines import open_engine
+from envelopes._server.run.observers import open_observers
+from envelopes._server.run.options import Options
+from envelopes._server.run.ports import give_routes, take_ports
+from envelopes._server.run.preparation import Preparation, prepare
+from envelopes._server.run.progress import announce, load_first_models
+from envelopes._server.run.properties import size_limit
+
+_DRAIN_SECONDS = 25  # within the 30 that Kubernetes gives a pod by default
+_LAST_ANSWERS_SECONDS = 3  # after the engine is lost, callers and probes get a 503 rather than a closed port
+_BODIES_HELD = 4  # of the largest size, by default
+_LEAST_HELD_BY_DROP_IN = 1 << 30  # four of TorchServe's small bodies would refuse callers whom its queue takes
+_ENOUGH_FILES = 1 << 16
+
+
+def serve(options: Options) -> None:
+    logging.getLogger().addHandler(_ToConsole())
+    _allow_more_connections()
+    keep_freed_memory()
+    try:
+        uvloop.run(_serve(options))
+    finally:
+        console.flush()
+
+
+async def _serve(options: Options) -> None:
+    stop_signals = _catch_signals()
+    prepared = prepare(options)
+    options, drop_in = prepared.options, prepared.drop_in
+    max_bytes = size_limit(options.max_bytes, prepared.properties)
+    max_pending_bytes = options.max_pending_bytes or max(
+        _BODIES_HELD * max_bytes, _LEAST_HELD_BY_DROP_IN if drop_in else 0
+    )
+    if max_pending_bytes < max_bytes:
+        raise LaunchError(
+            f"--max-pending-bytes must hold one body of {max_bytes:,} bytes; raise it, or lower --max-bytes"
+        )
+    async with contextlib.AsyncExitStack() as stack:
+        observers = open_observers(stack, options)
+        # The gateway comes first, so that TorchServe cannot pick one of its ports; and so it is closed last.
+        gateway, management = await take_ports(stack, prepared, max_bytes)
+        engine = await open_engine(stack, prepared, max_bytes)
+        manager = None
+        if prepared.store is not None:
+            manager = Manager(engine, prepared.store, prepared.properties, prepared.fingerprints, options.watch)
+            stack.push_async_callback(manager.close)
+            if management is not None:
+                give_routes(management, manager, prepared)
+        limits = max_bytes, max_pending_bytes
+        plane = DropInPlane(engine, *limits, drop_in.is_plain) if drop_in else DataPlane(engine, *limits)
+        plane.observers = [*plane.observers, *observers]
+        await gateway.start(plane)
+        if options.model_store and not (prepared.plans or drop_in):
+            say("The store holds no archives (.mar), so the server will not be ready; make one with envelopes pack.")
+        await _first_of(_work(gateway, engine, manager, prepared), _outlive(engine), stop_signals.get())
+        say("Stopping once the requests in flight are answered; a second Ctrl-C stops at once.")
+        await _first_of(_wind_down(gateway, options.shutdown_delay), stop_signals.get())
+
+
+async def _work(gateway: Gateway, engine: Engine, manager: Manager | None, prepared: Preparation) -> None:
+    options = prepared.options
+    if manager and options.watch and not options.model:  # at once: a first model may be slow, or hang
+        manager.start_unawaited(Watcher(manager).run())
+    await load_first_models(engine, can_be_mended=options.watch or options.management_port is not None)
+    await announce(gateway, engine)
+    if options.watch and options.model:
+        await options.model.follow(engine, prepared.properties)
+    await asyncio.Future()  # only a failure ends this
+
+
+async def _wind_down(gateway: Gateway, delay: float) -> None:
+    """Closing a port resets the connections that wait to be accepted, so a balancer must turn away before that."""
+    gateway.give_notice()
+    await asyncio.sleep(delay)
+    await _first_of(gateway.drain(), asyncio.sleep(_DRAIN_SECONDS))
+
+
+async def _outlive(engine: Engine) -> None:
+    cause = await engine.lost()
+    say("TorchServe has stopped.")
+    await asyncio.sleep(_LAST_ANSWERS_SECONDS)
+    raise LaunchError(cause)
+
+
+def _catch_signals() -> asyncio.Queue[int]:
+    stop_signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
+            asyncio.get_running_loop().add_signal_handler(number, stop_signals.put_nowait, number)
+    return stop_signals
+
+
+def _allow_more_connections() -> None:
+    """A shell's usual limit is 1,024 open files, which one full queue would use up."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _ENOUGH_FILES if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit of its own
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+async def _first_of(*coroutines: Coroutine[Any, Any, Any]) -> None:
+    """Ends as the first of them does, by returning or by raising, and cancels the rest."""
+    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
+    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    await asyncio.gather(*pending, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+class _ToConsole(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))
