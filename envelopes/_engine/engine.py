@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from typing import Union
 
 from envelopes._engine.catalogue import Catalogue
@@ -60,8 +60,8 @@ class Engine(ABC):
         """Ends at once, and leaves no process or file. Requests in flight are refused."""
 
     @abstractmethod
-    def infer(self, servable: Servable, call: Call) -> Awaitable[Outcome]:
-        """Cancelling the wait says that the caller has gone."""
+    def infer(self, servable: Servable, call: Call) -> asyncio.Future[Outcome]:
+        """Cancelling the future says that the caller has gone. A `Refusal` may be raised at once, or be set on it."""
 
     @abstractmethod
     async def describe(self, servable: Servable) -> Reply:

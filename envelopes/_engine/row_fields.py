@@ -19,10 +19,10 @@ _MOST_FIELDS = 10_000
 _AS_SENT = (b"7bit", b"8bit", b"binary")
 
 
-def fields_of(content_type: str, query: Sequence[tuple[str, str]], body: bytearray) -> list[Field]:
-    if content_type == JSON and not query:
+def fields_of(content_type: str, further: Sequence[tuple[str, bytes]], body: bytearray) -> list[Field]:
+    if content_type == JSON and not further:
         return [("body", JSON, body)]
-    fields: list[Field] = [(name, "", bytearray(value.encode(errors="replace"))) for name, value in query]
+    fields: list[Field] = [(name, "", bytearray(value)) for name, value in further]
     media_type = content_type.partition(";")[0].strip()
     if media_type.lower() == "application/x-www-form-urlencoded":
         return fields + _urlencoded(body)

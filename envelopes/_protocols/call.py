@@ -13,6 +13,7 @@ Parts = Sequence[Body]  # a body in the pieces in which it came, since joining t
 PREDICT, EXPLAIN, DESCRIBE, SCHEMA = "predict", "explain", "describe", "schema"
 # Kinds of route: /v1, /v2 and gRPC; /predictions and /explanations; /invocations. Handlers can tell them apart.
 PROTOCOL_ROUTE, TORCHSERVE_ROUTE, SAGEMAKER_ROUTE = "protocol", "torchserve", "sagemaker"
+WORKFLOW_ROUTE = "workflow"  # a step, which reaches a row handler as with no envelope
 
 
 class Call:
@@ -22,7 +23,7 @@ class Call:
     dialect = ""  # the route's; if it has none, the worker detects one
     route = PROTOCOL_ROUTE
     url_path = ""  # on TorchServe's routes, whatever follows the version
-    query: Sequence[tuple[str, str]] = ()  # on SageMaker's routes, further fields of the row
+    fields: Sequence[tuple[str, bytes]] = ()  # of the row: SageMaker's query, or in place of a body, a step's inputs
     names_version = False
     sequence_id = ""
     deadline = math.inf  # like every time here, on the monotonic clock

@@ -8,11 +8,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Callable
 
-from envelopes._engine.engine import Outcome
 from envelopes._engine.errors import UNAVAILABLE, Refusal
-from envelopes._engine.native.job import OWN_WORKER, QueuedJob
+from envelopes._engine.native.job import OWN_WORKER, SHARED, QueuedJob
 from envelopes._engine.native.worker import Worker
 from envelopes._engine.servable import Servable
+from envelopes._protocols.call import Call
 
 _TORCHSERVES_FULL_QUEUE = (
     'Model "{}" has no worker to serve inference request. Please use scale workers API to add workers. '
@@ -44,24 +44,21 @@ class Dispatcher:
     def depth(self) -> int:
         return len(self._waiting) + sum(worker.count_waiting() for worker in self.workers)
 
-    async def run(self, job: QueuedJob) -> Outcome:
+    def submit(self, call: Call, isolation: int = SHARED) -> QueuedJob:
         settings, waiting = self._servable.settings, self._waiting
         if self._uses_tickets or len(waiting) + settings.batch_size >= settings.queue_size:
             self._check_room()
-        waiting[job] = None
+        job = QueuedJob(call, self._withdraw)
+        job.isolation, waiting[job] = isolation, None
         if settings.client_timeout:
             job.expiry = self._loop.call_later(settings.client_timeout / 1000, self._expire, job)
         if len(waiting) == 1 or len(waiting) >= settings.batch_size:
             self.dispatch()
-        try:
-            return await job.outcome
-        except asyncio.CancelledError:
-            waiting.pop(job, None)
-            job.abandon()
-            self.dispatch()
-            raise
-        finally:
-            del job  # an exception on its future would otherwise keep this frame, and the frame the job
+        return job
+
+    def _withdraw(self, job: QueuedJob) -> None:
+        self._waiting.pop(job, None)
+        self.dispatch()
 
     def dispatch(self, is_due: bool = False) -> None:
         waiting, settings = self._waiting, self._servable.settings

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from typing import Callable
+from typing import Any, Callable
 
 from envelopes._engine.engine import Outcome, Stream
 from envelopes._engine.errors import Refusal
@@ -21,19 +21,27 @@ _MOST_BYTES_EVER_UNREAD = 64 << 20
 _CHUNK_OVERHEAD = 64
 
 
-class QueuedJob:
+class QueuedJob(asyncio.Future[Outcome]):
+    """It is its own future, so that its caller's leaving reaches the queue with no task or callback between."""
+
     isolation = SHARED
-    is_describe = False
     is_over = False  # answered, failed or abandoned
     board: Board | None = None  # while a worker has it
     slot = -1
     stream: _JobStream | None = None
     expiry: asyncio.TimerHandle | None = None
 
-    def __init__(self, call: Call, outcome: asyncio.Future[Outcome]) -> None:
+    def __init__(self, call: Call, on_cancel: Callable[[QueuedJob], None]) -> None:
+        asyncio.Future.__init__(self)
         self.call = call
-        self.outcome = outcome
         self.arrived = time.monotonic()
+        self._on_cancel = on_cancel
+
+    def cancel(self, msg: Any = None) -> bool:
+        """Also when it is done: a task that is cancelled before it wakes would never close its stream."""
+        self.abandon()
+        self._on_cancel(self)
+        return super().cancel(msg)
 
     @property
     def has_reached_handler(self) -> bool:
@@ -43,14 +51,14 @@ class QueuedJob:
         self._end()
         if self.stream is not None:
             self.stream.end(reply)
-        elif not self.outcome.done():
-            self.outcome.set_result(reply)
+        elif not self.done():
+            self.set_result(reply)
 
     def add_chunk(self, chunk: Reply) -> None:
         if self.stream is None:
             self.stream = _JobStream(chunk, self.wish, self.abandon)
-            if not self.outcome.done():
-                self.outcome.set_result(self.stream)
+            if not self.done():
+                self.set_result(self.stream)
         if self.stream.unread > _MOST_BYTES_EVER_UNREAD:
             self.fail(Refusal(503, "the stream was read too slowly, and is given up"))
         else:
@@ -60,8 +68,8 @@ class QueuedJob:
         self.abandon()
         if self.stream is not None:
             self.stream.end(refusal)
-        elif not self.outcome.done():
-            self.outcome.set_exception(refusal)
+        elif not self.done():
+            self.set_exception(refusal)
 
     def abandon(self) -> None:
         """A worker that has the job will skip it, or stop its stream."""

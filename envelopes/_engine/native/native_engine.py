@@ -8,7 +8,8 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Awaitable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from envelopes._engine.engine import Engine, Outcome, Stream
 from envelopes._engine.environment import worker_environment
 from envelopes._engine.errors import LaunchError, Refusal
 from envelopes._engine.native.gpus import Gpus
-from envelopes._engine.native.job import OWN_BATCH, QueuedJob
+from envelopes._engine.native.job import OWN_BATCH
 from envelopes._engine.native.pool import Pool, Shared
 from envelopes._engine.native.starter import Starter
 from envelopes._engine.native.support import why_java_is_needed
@@ -24,8 +25,7 @@ from envelopes._engine.native.torchserve_metrics import TorchServeMetrics
 from envelopes._engine.native.worker import LoadFailed
 from envelopes._engine.plan import ONE_FOR_EACH_DEVICE, ModelPlan, is_true, whole_property
 from envelopes._engine.servable import Servable, error_summary
-from envelopes._protocols.call import EXPLAIN, SAGEMAKER_ROUTE, TORCHSERVE_ROUTE, Call
-from envelopes._protocols.detect import DIALECT_HEADER
+from envelopes._protocols.call import DESCRIBE, Call
 from envelopes._schema.schema import Schema
 from envelopes._tensors.errors import quote
 from envelopes._tensors.messages import Reply
@@ -72,23 +72,25 @@ class NativeEngine(Engine):
         await self._shared.starter.close()
         shutil.rmtree(self._shared.home, ignore_errors=True)
 
-    def infer(self, servable: Servable, call: Call) -> Awaitable[Outcome]:
-        headers = call.headers  # to which TorchServe's routes add these
-        if call.dialect:
-            headers[DIALECT_HEADER] = call.dialect
-        if call.route == TORCHSERVE_ROUTE:
-            headers["url_path"] = call.url_path
-        if call.route != SAGEMAKER_ROUTE:
-            headers["explain"] = "True" if call.verb == EXPLAIN else "False"
-        outcome = self._pools[servable].dispatcher.run(QueuedJob(call, self._loop.create_future()))
-        return outcome if self._metrics is None else _counted(outcome, servable, call, self._metrics)
+    def infer(self, servable: Servable, call: Call) -> asyncio.Future[Outcome]:
+        dispatcher = self._pools[servable].dispatcher
+        if self._metrics is None:
+            return dispatcher.submit(call)
+        count = partial(_count, self._metrics, servable, call, time.monotonic())
+        try:
+            job = dispatcher.submit(call)
+        except Refusal:
+            count(None)
+            raise
+        job.add_done_callback(count)
+        return job
 
     async def describe(self, servable: Servable) -> Reply:
         if not servable.takes_requests:
             raise servable.unavailable()
-        job = QueuedJob(Call(str(uuid.uuid4()), {"describe": "True"}, "", (), 0), self._loop.create_future())
-        job.is_describe, job.isolation = True, OWN_BATCH
-        outcome = await self._pools[servable].dispatcher.run(job)
+        call = Call(str(uuid.uuid4()), {}, "", (), 0)
+        call.verb = DESCRIBE
+        outcome = await self._pools[servable].dispatcher.submit(call, OWN_BATCH)
         if isinstance(outcome, Stream):
             outcome.close()
             raise Refusal(500, f"{servable} answers a describe call with a stream")
@@ -170,15 +172,12 @@ class NativeEngine(Engine):
         return task
 
 
-async def _counted(waiting: Awaitable[Outcome], servable: Servable, call: Call, metrics: TorchServeMetrics) -> Outcome:
-    started, status = time.monotonic(), 500
-    try:
-        outcome = await waiting
-        status = outcome.status
-        return outcome
-    finally:
-        version = servable.version if call.names_version else "default"
-        metrics.take_request(servable.name, version, call, status, time.monotonic() - started)
+def _count(
+    metrics: TorchServeMetrics, servable: Servable, call: Call, started: float, job: asyncio.Future[Outcome] | None
+) -> None:
+    status = 500 if job is None or job.cancelled() or job.exception() else job.result().status
+    version = servable.version if call.names_version else "default"
+    metrics.take_request(servable.name, version, call, status, time.monotonic() - started)
 
 
 def _load_refusal(servable: Servable, error: str) -> Refusal:

@@ -3,10 +3,9 @@
 A frame is an 8-byte length, and then plain values in `marshal`'s form. Both ends run the same Python, and a request's
 bytes are only ever a value in it. The engine sends a `Launch`, a `LoadOrder`, and then batches:
 
-    (number, [(slot, id, headers, content_type, query, body), ...])
+    (number, [entry, ...])
 
-A body is bytes, or its start and end in the shared memory; a describe call has None. Each frame from the worker is a
-list of events, which are tuples that start with one of the kinds below.
+Each frame from the worker is a list of events, which are tuples that start with one of the kinds below.
 """
 
 from __future__ import annotations
@@ -14,6 +13,8 @@ from __future__ import annotations
 import marshal
 import struct
 from typing import Any, NamedTuple
+
+from envelopes._protocols.call import Call
 
 LENGTH = struct.Struct("=Q")
 
@@ -45,6 +46,12 @@ class LoadOrder(NamedTuple):
     metrics_config: str | None
     sends_metrics: bool
     verbose: bool
+
+
+def entry_of(slot: int, call: Call, body: bytes | tuple[int, int]) -> tuple[Any, ...]:
+    """A large body is given as its start and end in the shared memory."""
+    heading = call.verb, call.dialect, call.route, call.url_path, call.content_type
+    return slot, call.id, heading, call.headers, call.fields, body
 
 
 def framed(message: Any) -> tuple[bytes, bytes]:

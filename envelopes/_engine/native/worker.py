@@ -26,8 +26,10 @@ from envelopes._engine.native.protocol import (
     REPLY,
     Launch,
     LoadOrder,
+    entry_of,
 )
 from envelopes._engine.native.starter import Process, Starter
+from envelopes._protocols.call import DESCRIBE
 from envelopes._tensors.messages import JSON_HEADERS, Reply
 
 _LARGEST_BODY_IN_MESSAGE = 32 << 10
@@ -145,9 +147,9 @@ class Worker:
             body: Any = None
             if call.size > _LARGEST_BODY_IN_MESSAGE and (lane := lane or board.take_lane()):
                 body = lane.write(call.body, call.size)
-            if body is None and not job.is_describe:
+            if body is None:
                 body = b"".join(call.body)
-            entries.append((slot, call.id, call.headers, call.content_type, call.query, body))
+            entries.append(entry_of(slot, call, body))
         if not self.batches:
             self._busy_since = time.monotonic()
             self.is_reserved = jobs[0].isolation == OWN_WORKER
@@ -203,7 +205,7 @@ class Worker:
                         call = job.call
                         call.queue_seconds, call.handler_seconds = began - job.arrived, seconds
                         call.handler_began, call.batch_size = began, call_size
-                    if len(body) > self._rules.max_reply_bytes and status < 400 and not job.is_describe:
+                    if len(body) > self._rules.max_reply_bytes and status < 400 and job.call.verb != DESCRIBE:
                         job.fail(too_large(self._rules.max_reply_bytes, "reply"))  # with no envelope to see to it
                         continue
                     job.answer(Reply(body, JSON_HEADERS if headers is None else headers, status))

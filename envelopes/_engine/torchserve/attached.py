@@ -51,7 +51,10 @@ class AttachedEngine(FrontendEngine):
         await self.cancel_background()
         await self.api.close()
 
-    async def infer(self, servable: Servable, call: Call) -> Outcome:
+    def infer(self, servable: Servable, call: Call) -> asyncio.Future[Outcome]:
+        return asyncio.ensure_future(self._relay(servable, call))
+
+    async def _relay(self, servable: Servable, call: Call) -> Outcome:
         """A request is sent to the default version as we know it. If that is taken away under it, it goes to the next.
 
         It is sent again only once TorchServe has confirmed that, and has thus ended any worker that had begun on it.

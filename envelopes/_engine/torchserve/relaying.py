@@ -50,8 +50,10 @@ def _target(key: ModelKey, is_workflow: bool, call: Call) -> str:
     name = segment(key.name)
     if is_workflow:
         return f"/wfpredict/{name}"
-    if call.query:  # only on this route does TorchServe turn them into fields of the row
-        return f"/models/{name}/invoke?" + "&".join("=".join(map(segment, pair)) for pair in call.query)
+    if call.fields:  # only on this route does TorchServe turn them into fields of the row
+        return f"/models/{name}/invoke?" + "&".join(
+            f"{segment(key)}={segment(value.decode())}" for key, value in call.fields
+        )
     rest = call.url_path.split("/") if call.url_path else []
     route = "explanations" if call.verb == EXPLAIN else "predictions"
     return "/".join([f"/{route}/{name}", *map(segment, [key.version, *rest])])

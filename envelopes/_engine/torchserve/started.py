@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import textwrap
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from envelopes._engine.console import say
 from envelopes._engine.engine import Outcome
@@ -60,8 +60,8 @@ class StartedEngine(FrontendEngine):
             deployment.abandon()
         await self._stack.aclose()
 
-    def infer(self, servable: Servable, call: Call) -> Awaitable[Outcome]:
-        return self._deployments[servable].traffic.relay(call)
+    def infer(self, servable: Servable, call: Call) -> asyncio.Future[Outcome]:
+        return asyncio.ensure_future(self._deployments[servable].traffic.relay(call))
 
     def key_of(self, servable: Servable) -> ModelKey:
         if servable not in self._deployments:

@@ -54,7 +54,7 @@ async def _invocations(plane: DataPlane, request: HttpRequest, record: RequestRe
         return await endpoints.invocations(plane, request, record, name)
     name = name or dict(query)["model_name"]
     call = await read_call(plane, request, record, name, "")
-    call.route, call.query = SAGEMAKER_ROUTE, query
+    call.route, call.fields = SAGEMAKER_ROUTE, [(key, value.encode(errors="replace")) for key, value in query]
     return await plane.infer(record, name, "", call)
 
 

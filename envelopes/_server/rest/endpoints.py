@@ -135,7 +135,7 @@ async def invocations(plane: DataPlane, request: HttpRequest, record: RequestRec
     call = await read_call(plane, request, record, name, "")
     call.route = SAGEMAKER_ROUTE
     if any(key != "model_name" for key, _ in query):
-        call.query = query
+        call.fields = [(key, value.encode(errors="replace")) for key, value in query]
     return await plane.infer(record, name, "", call)
 
 

@@ -127,13 +127,23 @@ class _Batches:
         board, requests = self._board, []
         board.heartbeat[0] = time.monotonic()
         memory, stages, wishes = board.memory, board.stages, board.wishes
-        for slot, request_id, headers, content_type, query, body in entries:
+        for slot, request_id, (verb, dialect, route, url_path, content_type), headers, further, body in entries:
+            if dialect:
+                headers["envelopes-dialect"] = dialect
+            if route == "torchserve":
+                headers["url_path"] = url_path
+            if verb == "describe":
+                headers["describe"], body = "True", None
+            elif route in ("protocol", "torchserve"):
+                headers["explain"] = str(verb == "explain")
             if wishes[slot]:  # its caller left while the batch waited
                 continue
             stages[slot] = TAKEN
             try:
                 content = memory[body[0] : body[1]] if type(body) is tuple else body
-                fields = [] if content is None else fields_of(content_type, query, bytearray(content))
+                fields = [] if content is None else fields_of(content_type, further, bytearray(content))
+                if route == "workflow" and further:
+                    fields = fields[: len(further)]
             except RequestError as error:
                 request = TimedRequest(request_id, headers, [])
                 request.slot = slot
