@@ -12,7 +12,7 @@ from typing import Any
 
 from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory, wrappers_pb2
 
-DESCRIPTOR_SET = files("envelopes._server.grpc") / "proto" / "descriptors.binpb"
+DESCRIPTOR_SET = files("envelopes._protocols") / "proto" / "descriptors.binpb"
 
 POOL = descriptor_pool.DescriptorPool()
 for _imported in (any_pb2, wrappers_pb2):

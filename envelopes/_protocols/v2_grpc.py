@@ -1,0 +1,311 @@
+"""KServe v2 in protobuf: `ModelInferRequest` and `ModelInferResponse`.
+
+A request is put in the terms of v2's binary form, and read by `v2`. So it has the same rules and errors as over HTTP.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envelopes._protocols import v2
+from envelopes._protocols.classification import top_classes
+from envelopes._protocols.model import Model
+from envelopes._protocols.protobuf import (
+    SKIMMED_FROM,
+    field,
+    field_start,
+    messages,
+    only_fields,
+    parsed,
+    read_values,
+    without_field,
+    write_values,
+)
+from envelopes._protocols.v2_tensors import BinarySection
+from envelopes._tensors.datatypes import DTYPES, MAX_RANK, Misfit
+from envelopes._tensors.errors import RequestError, quote
+from envelopes._tensors.limits import check_input_count, check_row_count
+from envelopes._tensors.messages import Message, Reply, Request
+from envelopes._tensors.raw import Buffer, write_raw
+from envelopes._tensors.settings import Settings
+from envelopes._tensors.tensor import NO_PARAMETERS, Outputs, Parameters, Shape, Tensor, trusted_tensor
+
+NAME, STREAM_NAME = "v2_grpc", "v2_grpc_stream"
+# Tells the server a reply or a piece that is in protobuf from a handler's own bytes.
+MEDIA_TYPE = "application/vnd.envelopes.protobuf"
+HEADERS: Mapping[str, str] = {"content-type": MEDIA_TYPE}
+
+_ID, _PARAMETERS, _OUTPUTS, _RAW_OUTPUT, _RAW_INPUT = 3, 4, 5, 6, 7  # the numbers of fields
+_ROUTING_FIELDS = frozenset({1, 2, _ID, _PARAMETERS})
+_CONTENTS_FIELDS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
+    "INT64": "int64_contents",
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+_UNCHECKED = DTYPES.keys() - {"BOOL", "BYTES"}  # any bytes of the right length are values of these
+_MOST_LAYOUTS = 1024
+
+
+class Routing(NamedTuple):
+    """All that the server reads of a request."""
+
+    name: str
+    version: str
+    id: str = ""
+    sequence_id: str = ""
+
+
+class Answer:
+    """Writes the response to one request, or the pieces of its stream."""
+
+    __slots__ = ("id", "is_raw", "is_streamed", "model", "wanted")
+    media_type = MEDIA_TYPE
+
+    def __init__(
+        self, model: Model, id: str, wanted: Sequence[v2.WantedOutput], is_raw: bool, is_streamed: bool = False
+    ) -> None:
+        self.model = model
+        self.id = id
+        self.wanted = wanted
+        self.is_raw = is_raw
+        self.is_streamed = is_streamed
+
+    def render(self, outputs: Outputs[Tensor]) -> Reply:
+        return Reply(self.piece(outputs), HEADERS)
+
+    def piece(self, outputs: Outputs[Tensor]) -> bytes:
+        """The protocol allows no mixture, so one output with no typed field, such as FP16, makes them all raw."""
+        tensors, model = self._chosen(outputs), self.model
+        parts: list[Buffer] = [_names(model.name, model.version), field(_ID, self.id.encode())]
+        if outputs.parameters:
+            parts.append(_with_parameters(messages().ModelInferResponse(), outputs.parameters).SerializeToString())
+        is_raw = self.is_raw or any(tensor.datatype not in _CONTENTS_FIELDS for tensor in tensors)
+        for tensor in tensors:
+            if is_raw and not tensor.parameters:
+                parts.append(_plain_output(tensor.name, tensor.datatype, self._shape(tensor)))
+                continue
+            output = _with_parameters(_output(tensor.name, tensor.datatype, self._shape(tensor)), tensor.parameters)
+            if not is_raw:
+                write_values(output.contents, _CONTENTS_FIELDS[tensor.datatype], tensor.numpy())
+            parts.append(field(_OUTPUTS, output.SerializeToString()))
+        for tensor in tensors if is_raw else ():
+            raw = write_raw(tensor)
+            parts += field_start(_RAW_OUTPUT, len(raw)), raw
+        return b"".join(parts)
+
+    def end(self, notes: Mapping[str, Tensor]) -> bytes:
+        return b""
+
+    def _chosen(self, outputs: Outputs[Tensor]) -> list[Tensor]:
+        if not self.wanted:
+            return list(outputs.values())
+        tensors = []
+        for name, _, classes in self.wanted:
+            if name not in outputs:
+                raise RequestError(f"output {quote(name)} is unknown; the model gave {quote(list(outputs))}")
+            tensors.append(top_classes(outputs[name], classes) if classes else outputs[name])
+        return tensors
+
+    def _shape(self, tensor: Tensor) -> Shape:
+        return tensor.shape if tensor.shape and not self.model.settings.stock else (tensor.size,)
+
+
+class _Layout(NamedTuple):
+    """What a request of raw numbers was found to mean. Callers send the same again and again, with other numbers."""
+
+    model: Model
+    inputs: list[tuple[str, str, Shape, Any]]  # each with its dtype
+    parameters: Parameters
+    wanted: Sequence[v2.WantedOutput]
+
+
+_layouts: dict[tuple[Any, ...], _Layout] = {}
+
+
+class _Contents(BinarySection):
+    """A binary section in which each tensor has a buffer of its own."""
+
+    def __init__(self, contents: Sequence[Buffer]) -> None:
+        super().__init__(None)
+        self._contents = iter(contents)
+
+    def take(self, size: Any) -> memoryview:
+        return memoryview(next(self._contents))
+
+
+def routing(parts: Sequence[Buffer], size: int) -> Routing:
+    head = b"".join(parts) if size < SKIMMED_FROM else only_fields(parts, _ROUTING_FIELDS)
+    request = parsed(messages().ModelInferRequest, head)
+    sequence_id = None
+    if b"sequence_id" in head and "sequence_id" in request.parameters:
+        sequence_id = next((value for _, value in request.parameters["sequence_id"].ListFields()), None)
+    return Routing(request.model_name, request.model_version, request.id, str(sequence_id or ""))  # 0 is no id
+
+
+def parse(message: Message, model: Model, is_streamed: bool = False) -> Request:
+    request, raw = _taken_apart(message.body)
+    request_id = request.id or message.id
+    request.ClearField("id")
+    key = (request.SerializeToString(), *map(len, raw)) if raw else ()
+    layout = _layouts.get(key)
+    if layout is not None and layout.model is model:
+        inputs = {
+            name: trusted_tensor(name, np.ndarray(shape, dtype, buffer), datatype)
+            for (name, datatype, shape, dtype), buffer in zip(layout.inputs, raw)
+        }
+        parameters = dict(layout.parameters) if layout.parameters else NO_PARAMETERS
+        return Request(inputs, parameters, Answer(model, request_id, layout.wanted, True, is_streamed))
+    found = read(*_in_binary_form(request, raw, model.settings), model)
+    tensors = found.inputs.values()
+    if raw and len(key[0]) < SKIMMED_FROM and all(one.datatype in _UNCHECKED and not one.parameters for one in tensors):
+        if len(_layouts) == _MOST_LAYOUTS:
+            _layouts.clear()
+        described = [(one.name, one.datatype, one.shape, DTYPES[one.datatype]) for one in tensors]
+        _layouts[key] = _Layout(model, described, dict(found.parameters), found.wanted)
+    return Request(found.inputs, found.parameters, Answer(model, request_id, found.wanted, bool(raw), is_streamed))
+
+
+def parse_streamed(message: Message, model: Model) -> Request:
+    return parse(message, model, True)
+
+
+def translate(body: Buffer, model: Model) -> tuple[dict[str, Any], list[Buffer], Answer]:
+    """For a worker that reads no protobuf: the request in v2's binary form, and what writes its outputs."""
+    request, raw = _taken_apart(body)
+    return (*_in_binary_form(request, raw, model.settings), Answer(model, request.id, (), bool(raw)))
+
+
+def read(document: dict[str, Any], contents: Sequence[Buffer], model: Model) -> v2.InferenceRequest:
+    specs = model.takes.specs
+    opaque = [spec.datatype for spec in specs if spec.is_opaque]
+    found = v2.read_request(document, _Contents(contents), model.settings, opaque)
+    for spec in specs:
+        tensor = found.inputs.get(spec.name)
+        if tensor is not None and tensor.datatype != spec.datatype:
+            raise RequestError(f"input {quote(spec.name)} is {tensor.datatype}; the model expects {spec}")
+    return found
+
+
+def entry(name: str, datatype: str, shape: Sequence[int], raw: Buffer, parameters: Parameters) -> dict[str, Any]:
+    """An input as the JSON of v2's binary form describes it."""
+    if len(shape) > MAX_RANK:
+        raise RequestError(f"input {quote(name)}: its shape has {len(shape)} dimensions, and the most is {MAX_RANK}")
+    parameters = {**parameters, "binary_data_size": len(raw)}
+    return {"name": name, "datatype": datatype, "shape": list(shape), "parameters": parameters}
+
+
+def streamed(response: bytes, is_last: bool, error: str = "") -> list[bytes]:
+    """The parts of the `ModelStreamInferResponse` that holds a response."""
+    mark = _final_mark(is_last)
+    start = field_start(2, len(response) + len(mark))
+    return [field(1, error.encode()) + start if error else start, response, mark]
+
+
+def _taken_apart(body: Buffer) -> tuple[Any, list[Buffer]]:
+    """The request without its raw contents, and those in memory that is aligned and that a handler may write to."""
+    if len(body) < SKIMMED_FROM:
+        request = parsed(messages().ModelInferRequest, body)
+        raw: list[Buffer] = list(map(bytearray, request.raw_input_contents))
+        request.ClearField("raw_input_contents")
+        return request, raw
+    rest, views = without_field(body, _RAW_INPUT)
+    raw = [view if not view.readonly and _is_aligned(view) else bytearray(view) for view in views]
+    return parsed(messages().ModelInferRequest, rest), raw
+
+
+def _is_aligned(view: memoryview) -> bool:
+    return np.frombuffer(view, np.uint64, len(view) // 8).flags.aligned and len(view) >= 8
+
+
+def _in_binary_form(request: Any, raw: list[Buffer], limits: Settings) -> tuple[dict[str, Any], list[Buffer]]:
+    inputs = request.inputs
+    check_input_count(len(inputs), limits)
+    if not raw:
+        raw = [_typed_as_raw(tensor, limits) for tensor in inputs]
+    elif len(raw) != len(inputs):
+        raise RequestError(f"there are {len(inputs)} inputs, but {len(raw)} raw_input_contents")
+    else:
+        for tensor in inputs:
+            if tensor.HasField("contents") and tensor.contents.ListFields():
+                raise RequestError(f"input {quote(tensor.name)} has contents, which cannot go with raw_input_contents")
+    document: dict[str, Any] = {
+        "inputs": [
+            entry(tensor.name, tensor.datatype, tensor.shape, buffer, _read_parameters(tensor.parameters))
+            for tensor, buffer in zip(inputs, raw)
+        ],
+        "parameters": {**_read_parameters(request.parameters), "binary_data_output": True},
+    }
+    # Triton's C++ client sends this with every call. It is no model's business, and a stream's end is always sent.
+    document["parameters"].pop("triton_enable_empty_final_response", None)
+    if request.id:
+        document["id"] = request.id
+    if request.outputs:
+        document["outputs"] = [
+            {"name": wanted.name, "parameters": {**_read_parameters(wanted.parameters), "binary_data": True}}
+            for wanted in request.outputs
+        ]
+    return document, raw
+
+
+def _typed_as_raw(tensor: Any, limits: Settings) -> Buffer:
+    datatype = tensor.datatype.upper()
+    name = _CONTENTS_FIELDS.get(datatype)
+    try:
+        for filled, _ in tensor.contents.ListFields():
+            if name is None:
+                raise Misfit(f"datatype {quote(tensor.datatype)} has no typed contents; use raw_input_contents")
+            if filled.name != name:
+                raise Misfit(f"{datatype} values go in {name}, not in {filled.name}")
+        if name is None:
+            return b""
+        values = getattr(tensor.contents, name)
+        if datatype == "BYTES":
+            check_row_count(len(values), limits)
+        return write_raw(trusted_tensor(tensor.name, read_values(values, datatype), datatype))
+    except Misfit as problem:
+        raise RequestError(f"input {quote(tensor.name)}: {problem}") from None
+
+
+def _read_parameters(parameters: Any) -> dict[str, Any]:
+    """In order of name, since a protobuf map has none of its own."""
+    return {key: value for key in sorted(parameters) for _, value in parameters[key].ListFields()}
+
+
+def _with_parameters(message: Any, parameters: Parameters) -> Any:
+    for key, value in parameters.items():
+        value = value.item() if isinstance(value, np.generic) else value
+        name = _PARAMETER_FIELDS.get(type(value))
+        if type(value) is int and not -(2**63) <= value < 2**63:
+            name = "uint64_param" if 0 < value < 2**64 else None
+        setattr(message.parameters[key], name or "string_param", value if name else str(value))
+    return message
+
+
+def _output(name: str, datatype: str, shape: Shape) -> Any:
+    return messages().ModelInferResponse.InferOutputTensor(name=name, datatype=datatype, shape=shape)
+
+
+@lru_cache(maxsize=_MOST_LAYOUTS)
+def _plain_output(name: str, datatype: str, shape: Shape) -> bytes:
+    return field(_OUTPUTS, _output(name, datatype, shape).SerializeToString())
+
+
+@lru_cache(maxsize=_MOST_LAYOUTS)
+def _names(name: str, version: str) -> bytes:
+    return bytes(messages().ModelInferResponse(model_name=name, model_version=version).SerializeToString())
+
+
+@lru_cache(maxsize=2)
+def _final_mark(is_last: bool) -> bytes:
+    response = _with_parameters(messages().ModelInferResponse(), {"triton_final_response": is_last})
+    return bytes(response.SerializeToString())
