@@ -59,7 +59,7 @@ def gateway(store, *flags, wait="/v2/health/ready", environment=None, command=(S
     http_port, grpc_port = free_ports(2)
     arguments = [*command, *(["--model-store", store] if store else []), *flags]
     arguments += ["--host", "127.0.0.1", "--http-port", http_port, "--grpc-port", grpc_port]
-    variables = {**os.environ, "OMP_NUM_THREADS": "1", **(environment or {})}
+    variables = {**os.environ, **(environment or {})}
     with tempfile.TemporaryDirectory(prefix="gateway") as folder:
         log = Path(folder, "log")
         with log.open("wb") as file:

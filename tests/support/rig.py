@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -18,6 +19,7 @@ import yaml
 
 SCRIPTS = Path(sys.executable).parent
 HANDLERS = Path(__file__).parent / "handlers"
+_CLAIMS = []
 _LOG_CONFIG = """<Configuration>
 <Appenders><Console name="console"><PatternLayout pattern="%p %c %m%n"/></Console></Appenders>
 <Loggers><Logger name="MODEL_LOG" level="{}"/><Root level="warn"><AppenderRef ref="console"/></Root></Loggers>
@@ -36,10 +38,18 @@ class Server(NamedTuple):
 
 
 def free_ports(count):
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
+    """Below the range that the system hands out. Other test processes see a port's UDP twin taken, and pass it by."""
+    ports = []
+    while len(ports) < count:
+        address = "127.0.0.1", random.SystemRandom().randrange(10_000, 32_000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:
+            claim = attempt.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            claim.bind(address)
+            socket.create_server(address).close()
+            _CLAIMS.append(attempt.pop_all())
+            ports.append(address[1])
+    while len(_CLAIMS) > 100:
+        _CLAIMS.pop(0).close()
     return ports
 
 
@@ -62,12 +72,13 @@ def archive(store, name, handler, config=None, version="1.0", options=(), file_n
 
 
 def wait_for(condition, seconds=60, explain=lambda: ""):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
+    deadline = started + seconds
     while time.monotonic() < deadline:
         with contextlib.suppress(requests.RequestException, LookupError):
             if found := condition():
                 return found
-        time.sleep(0.1)
+        time.sleep(min(0.01 + (time.monotonic() - started) / 20, 0.2))
     raise TimeoutError(f"still waiting after {seconds} s\n{explain()}")
 
 
@@ -144,7 +155,7 @@ def torchserve(
         if model_log:
             (home / "log4j2.xml").write_text(_LOG_CONFIG.format(model_log))
             command += ["--log-config", "log4j2.xml"]
-        variables = {**os.environ, **java_environment(), "TMPDIR": folder, "TEMP": folder, "OMP_NUM_THREADS": "1"}
+        variables = {**os.environ, **java_environment(), "TMPDIR": folder, "TEMP": folder}
         with (home / "log").open("wb") as log:
             process = subprocess.Popen(
                 [*command, "--models", "all"],
