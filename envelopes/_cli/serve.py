@@ -18,6 +18,7 @@ from envelopes._cli.serve_model import with_model
 from envelopes._server.run.options import Options
 
 _PORT = click.IntRange(0, 65535)
+_SECONDS = click.FloatRange(0, 10**7, min_open=True)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
@@ -91,6 +92,17 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
     default=0,
     metavar="SECONDS",
     help="After a stop signal, fail readiness but serve on for this long, while a load balancer turns away.",
+)
+@click.option(
+    "--keep-alive", type=_SECONDS, default=620, metavar="SECONDS", show_default=True, help="An idle connection's life."
+)
+@click.option(
+    "--stall-timeout",
+    type=_SECONDS,
+    default=10,
+    metavar="SECONDS",
+    show_default=True,
+    help="How long a caller may send nothing in the middle of a request.",
 )
 @click.option("--verbose", is_flag=True, help="Show all that workers and TorchServe print.")
 @click.option("--watch", is_flag=True, help="Follow changes to the store, or to the files of MODEL.")

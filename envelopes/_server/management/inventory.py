@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
-from envelopes._archive.reading import Archive, read_archive
-from envelopes._archive.store import archives_in
-from envelopes._archive.unpacking import check_entries
+from envelopes._archive import Archive, archives_in, read_archive
+from envelopes._archive import fingerprint_of as fingerprint_of
 from envelopes._tensors.errors import ConfigError
 
 Fingerprint = int  # changes when an archive does
@@ -48,28 +46,4 @@ class Store:
         return entry
 
 
-def checked_archive(path: Path) -> Archive:
-    archive = read_archive(path)
-    check_entries(path)
-    return archive
-
-
-def fingerprint_of(path: Path) -> Fingerprint | None:
-    """Links are followed. None if there is nothing there."""
-    if not os.path.isdir(path):
-        return _of_file(path)
-    files, visited = [], set()
-    for folder, folders, names in os.walk(path, followlinks=True):
-        is_a_circle = os.path.realpath(folder) in visited
-        visited.add(os.path.realpath(folder))
-        folders[:] = [] if is_a_circle else sorted(set(folders) - {"__pycache__"})
-        files += [(folder, name, _of_file(Path(folder, name))) for name in names]
-    return hash(frozenset(files))
-
-
-def _of_file(path: Path) -> Fingerprint | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return hash((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+checked_archive = read_archive

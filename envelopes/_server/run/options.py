@@ -33,6 +33,8 @@ class Options(NamedTuple):
     cors_origins: tuple[str, ...] = ()
     access_log: str | None = None
     shutdown_delay: float = 0
+    keep_alive: float = 620
+    stall_timeout: float = 10
     verbose: bool = False
     watch: bool = False
     given: frozenset[str] = frozenset()  # the names of those that the user set
