@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any
 
 import envelopes
@@ -18,6 +19,8 @@ from envelopes._tensors.errors import quote
 
 Document = dict[str, Any]
 
+STALL_SECONDS = 10
+KEEP_ALIVE_SECONDS = 620  # Google's load balancer keeps a connection for 600, and must be the one to close it
 SIGNATURE_NAME = "serving_default"
 SERVER_METADATA: Document = {
     "name": "torchserve-envelopes",
@@ -31,16 +34,28 @@ NOT_FOR_HANDLERS = frozenset(
 
 
 class DataPlane:
-    def __init__(self, engine: Engine, max_bytes: int, max_pending_bytes: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        max_bytes: int,
+        max_pending_bytes: int,
+        stall_seconds: float = STALL_SECONDS,
+        keep_alive_seconds: float = KEEP_ALIVE_SECONDS,
+    ) -> None:
         self.engine = engine
         self.catalogue = engine.catalogue
         self.max_bytes = max_bytes
-        self.budget = Budget(max_pending_bytes, max_bytes)
+        self.stall_seconds = stall_seconds
+        self.keep_alive_seconds = keep_alive_seconds
+        self.budget = Budget(max_pending_bytes, stall_seconds)
         self.metrics = Metrics(engine, self.budget)
         self.observers = [self.metrics.count]  # each is given every request, once it has ended
         self.is_draining = False
 
     def observe(self, record: RequestRecord) -> None:
+        """Called once for each request, when it has ended."""
+        if record.call is not None:
+            record.call.body = ()  # a traceback would keep it until the collector runs
         for observer in self.observers:
             observer(record)
 
@@ -63,21 +78,26 @@ class DataPlane:
                 raise servable.unavailable()
         return servable
 
-    async def infer(self, record: RequestRecord, name: str, version: str, call: Call) -> Outcome:
-        """The model is looked up only now, since a rollout may have replaced it while the body was read."""
+    def infer(self, record: RequestRecord, name: str, version: str, call: Call) -> asyncio.Future[Outcome]:
+        """As `Engine.infer`. The model is looked up only now: a rollout may have replaced it while the body came."""
         servable = record.servable = self.catalogue.lookup(name, version)
-        if servable is None or not servable.is_ready:
-            servable = await self.admit(record, name, version)
+        call.names_version = bool(version)
+        if servable is None or not servable.is_ready or self.catalogue.trouble:
+            return asyncio.ensure_future(self._submit_once_admitted(record, name, version, call))
+        return self._submit(record, servable, call)
+
+    async def _submit_once_admitted(self, record: RequestRecord, name: str, version: str, call: Call) -> Outcome:
+        return await self._submit(record, await self.admit(record, name, version), call)
+
+    def _submit(self, record: RequestRecord, servable: Servable, call: Call) -> asyncio.Future[Outcome]:
         if call.size > self.max_bytes:
             raise too_large(self.max_bytes)
         if servable.is_workflow and call.verb == EXPLAIN and call.dialect:
             raise Refusal(400, f"{quote(servable.name)} is a workflow, and those have no explanations")
-        record.call, call.names_version = call, bool(version)
-        try:
-            return await self.engine.infer(servable, call)
-        except BaseException:
-            call.body = ()  # a traceback would keep it until the collector runs
-            raise
+        if record.hold is not None:
+            record.hold.assign(servable.name)
+        record.call = call
+        return self.engine.infer(servable, call)
 
     async def v2_metadata(self, servable: Servable) -> Document:
         versions = [one.version for one in self.catalogue.versions(servable.name)]

@@ -1,59 +1,81 @@
-"""CORS: which sites' pages a browser may let call the server."""
+"""Which sites' pages may make a browser call the server.
+
+A browser sends any page's GET or simple POST, even to loopback, and only hides the answer. So the server must refuse
+those itself. A page cannot forge what the browser says of it:
+
+- `Sec-Fetch-Site` settles it, whatever a proxy has done to `Host`. It is sent over HTTPS and to loopback.
+- Over plain HTTP, `Origin` is compared with `Host`. But anyone can point a name of their own at 127.0.0.1, so on a port
+  that only loopback guards, a page is our own only under an address or `localhost`.
+- A GET over plain HTTP has neither header, and need not have a `Referer`. Only the kind of caller tells.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
-from envelopes._engine.engine import Outcome
 from envelopes._engine.errors import Refusal
-from envelopes._server.data_plane import DataPlane
-from envelopes._server.http.request import HttpRequest
-from envelopes._server.observe.record import RequestRecord
-from envelopes._server.rest.routing import Route
 from envelopes._tensors.errors import quote
-from envelopes._tensors.messages import Reply
 
 _ANY = "*"
 _REMEMBERED_SECONDS = "600"
+_ORIGIN = re.compile(r"(https?)://([^/?#]+)")
+_LOCAL_HOST = re.compile(r"([\d.]+|\[[\da-f:.]+\]|(.+\.)?localhost)(:\d+)?")
+
+Headers = Mapping[str, str]
 
 
 class Origins:
     """Cookies are never allowed: a page sends its key in a header, as any other caller does."""
 
-    def __init__(self, origins: Sequence[str]) -> None:
+    def __init__(self, origins: Sequence[str], trusts_names: bool) -> None:
         self._origins = frozenset(origins)
-        self._preflight = Route(("OPTIONS",), "", self._answer_preflight)
+        self._trusts_names = trusts_names
 
-    def preflight_route(self, request: HttpRequest) -> Route | None:
-        """A browser sends a preflight with no key. Its answer is the same for every path, and so shows nothing."""
-        is_preflight = request.method == "OPTIONS" and "access-control-request-method" in request.headers
-        return self._preflight if is_preflight else None
+    def is_from_other_site(self, asked: Headers) -> bool:
+        if "sec-fetch-site" in asked:
+            return asked["sec-fetch-site"] not in ("same-origin", "none")  # the latter is the address bar
+        # PowerShell calls itself Mozilla too, but names no language.
+        if "origin" not in asked and not ("accept-language" in asked and "Mozilla/" in asked.get("user-agent", "")):
+            return False
+        page = _ORIGIN.fullmatch(_origin_of(asked))
+        if page is None or page[2] not in (asked.get("host"), asked.get("x-forwarded-host")):
+            return True
+        return not (self._trusts_names or page[1] == "https" or _LOCAL_HOST.fullmatch(page[2]))
 
-    def marked(self, request: HttpRequest, outcome: Outcome) -> Outcome:
-        headers = self._with_marks(request.headers.get("origin", ""), outcome.headers)
-        if isinstance(outcome, Reply):
-            return Reply(outcome.body, headers, outcome.status)
-        outcome.headers = headers
-        return outcome
+    def refusal(self, asked: Headers) -> Refusal | None:
+        """For a request that would run a model, or change something."""
+        origin = _origin_of(asked)
+        return _refusal(origin) if self.is_from_other_site(asked) and not self._allows(origin) else None
 
-    def _allows(self, origin: str) -> bool:
-        return origin in self._origins or _ANY in self._origins
+    def preflight(self, asked: Headers) -> Headers:
+        if not self._allows(origin := _origin_of(asked)):
+            raise _refusal(origin)
+        return {
+            "access-control-allow-methods": asked["access-control-request-method"],
+            "access-control-allow-headers": asked.get("access-control-request-headers", ""),
+            "access-control-max-age": _REMEMBERED_SECONDS,
+        }
 
-    def _with_marks(self, origin: str, headers: Mapping[str, str]) -> dict[str, str]:
+    def marked(self, asked: Headers, headers: Headers) -> Headers:
+        """A response's headers, with those that let an allowed page read it."""
+        if not self._origins:
+            return headers
+        origin = asked.get("origin", "")
         marked = {**headers, "vary": f"{headers['vary']}, Origin" if "vary" in headers else "Origin"}
         if origin and self._allows(origin):
             marked["access-control-allow-origin"] = origin if origin in self._origins else _ANY
             marked["access-control-expose-headers"] = ", ".join(["x-request-id", *headers])
         return marked
 
-    async def _answer_preflight(self, plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
-        asked = request.headers
-        origin = asked.get("origin", "")
-        if not self._allows(origin):
-            raise Refusal(403, f"pages from {quote(origin)} may not call this server (envelopes serve --cors-origin)")
-        headers = {
-            "access-control-allow-methods": asked["access-control-request-method"],
-            "access-control-allow-headers": asked.get("access-control-request-headers", ""),
-            "access-control-max-age": _REMEMBERED_SECONDS,
-        }
-        return Reply(b"", headers, 204)
+    def _allows(self, origin: str) -> bool:
+        return origin in self._origins or _ANY in self._origins
+
+
+def _origin_of(asked: Headers) -> str:
+    referrer = _ORIGIN.match(asked.get("referer", ""))
+    return asked.get("origin", referrer[0] if referrer else "null")
+
+
+def _refusal(origin: str) -> Refusal:
+    return Refusal(403, f"pages from {quote(origin)} may not call this server (envelopes serve --cors-origin)")

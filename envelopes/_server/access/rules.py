@@ -12,7 +12,7 @@ class Access(NamedTuple):
     keys: KeyFile | None = None
     tls: ServerTls | None = None
     origins: tuple[str, ...] = ()  # whose pages may call it from a browser
-    refuses_pages: bool = False  # a browser sends any page's POST, even to loopback, and only hides the answer
+    refuses_pages: bool = False  # even their reading
 
 
 OPEN = Access()

@@ -1,1 +1,1 @@
-"""A thin HTTP/1.1 server on httptools. It knows requests, limits and slow callers, and no routes or models."""
+"""HTTP: a thin server on httptools, and what routes are made of. The routes themselves are elsewhere."""

@@ -1,48 +1,61 @@
-"""One listening socket: its connections, their time limits, and draining."""
+"""One HTTP port, with its own routes and its own rules of access."""
 
 from __future__ import annotations
 
 import asyncio
-import select
+import ipaddress
+import os
 import socket
-import ssl
-from collections.abc import Awaitable
-from typing import Callable
+from collections.abc import Sequence
+from typing import Any
 
-from envelopes._server.budget import Budget
-from envelopes._server.http.connection import HttpConnection
-from envelopes._server.http.request import STALL_SECONDS, HttpRequest
+from envelopes._engine.errors import LaunchError
+from envelopes._server.access.rules import Access
+from envelopes._server.data_plane import DataPlane
+from envelopes._server.http.app import App
+from envelopes._server.http.connection import Connection, Connections
+from envelopes._server.http.routing import Route
+from envelopes._tensors.errors import quote
 
-_UNREAD_SECONDS = 30
+_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _BACKLOG = 2048
-_SWEEP_SECONDS = 1
 _LAST_REQUESTS_SECONDS = 0.5
 _LAST_ANSWERS_SECONDS = 0.5
+_NEVER = 1e6  # seconds; a connection's own limits, which see progress, end it sooner
 
 
-class HttpServer:
-    """`handle` must respond to each request. It is cancelled if the caller leaves."""
+class Listener:
+    """Its `routes` may be replaced until it starts."""
 
-    def __init__(self, handle: Callable[[HttpRequest], Awaitable[None]], max_bytes: int, budget: Budget) -> None:
-        self.handle = handle
-        self.max_bytes = max_bytes
-        self.budget = budget
-        self.loop = asyncio.get_running_loop()
-        self.connections: set[HttpConnection] = set()
-        self.is_draining = False
-        self._listener: asyncio.AbstractServer | None = None
-        self._sweeping = self.loop.call_later(_SWEEP_SECONDS, self._drop_the_overdue)
+    def __init__(self, listening: socket.socket, routes: Sequence[Route], access: Access) -> None:
+        self.routes = routes
+        self.access = access
+        self.host, port = listening.getsockname()[:2]
+        self.url = f"{'https' if access.tls else 'http'}://{address_to_call(self.host, port)}"
+        self.hosts = [self.host]  # and that of gRPC, if it follows this listener's rules
+        self.connections: Connections | None = None
+        self._listening: socket.socket | asyncio.AbstractServer = listening
 
-    async def start(self, listening: socket.socket, tls: ssl.SSLContext | None = None) -> None:
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it, and end when their replies go unread
-            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
-        self._listener = await self.loop.create_server(
-            lambda: HttpConnection(self),
-            sock=listening,
+    @property
+    def exposed_host(self) -> str | None:
+        """One that other machines may be able to reach."""
+        return next((host for host in self.hosts if not ipaddress.ip_address(host).is_loopback), None)
+
+    async def start(self, plane: DataPlane) -> None:
+        assert isinstance(self._listening, socket.socket)
+        tls = self.access.tls
+        app = App(plane, self.routes, self.access, is_local=ipaddress.ip_address(self.host).is_loopback)
+        port = self.connections = Connections(app.handle, plane.max_bytes, plane.budget, plane.keep_alive_seconds)
+        self._listening = await asyncio.get_running_loop().create_server(
+            lambda: Connection(port),
+            sock=self._listening,
             backlog=_BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=STALL_SECONDS if tls else None,
+            **({"ssl": tls.context, **_tls_limits(plane.stall_seconds)} if tls else {}),
         )
+
+    def give_notice(self) -> None:
+        if self.connections is not None:
+            self.connections.is_draining = True
 
     async def drain(self) -> None:
         """Takes no more connections, and returns when no request is in flight.
@@ -50,46 +63,52 @@ class HttpServer:
         An open connection may have a request on its way, so it gets a moment to bring it. Those that stay idle are
         closed at the end: a caller then connects anew, where it would get a 503 from an engine that is stopping.
         """
-        self.is_draining = True
-        if self._listener is not None:
-            self._listener.close()
-        patience = self.loop.time() + _LAST_REQUESTS_SECONDS
+        self.give_notice()
+        self._listening.close()
+        if self.connections is None:
+            return
+        connections, loop = self.connections.open, asyncio.get_running_loop()
+        patience = loop.time() + _LAST_REQUESTS_SECONDS
         await asyncio.sleep(0.05)  # for connections that have been accepted, but are not listed yet
-        was_quiet = False
-        while self.connections:
-            is_quiet = not any(one.is_busy or _is_sending_tls(one) for one in self.connections)
-            if is_quiet and was_quiet and self.loop.time() >= patience:
+        was_quiet = False  # a socket is empty for an instant between two writes, so it is looked at twice
+        while connections:
+            is_quiet = not any(one.is_busy for one in connections)
+            if is_quiet and was_quiet and loop.time() >= patience:
                 break
             was_quiet = is_quiet
             await asyncio.sleep(0.02)
-        for connection in list(self.connections):
+        for connection in list(connections):
             connection.transport.close()
 
     async def close(self) -> None:
-        self._sweeping.cancel()
         draining = asyncio.ensure_future(self.drain())
         await asyncio.wait([draining], timeout=_LAST_ANSWERS_SECONDS)
         draining.cancel()
-        for connection in list(self.connections):
-            connection.transport.abort()
-
-    def _drop_the_overdue(self) -> None:
-        """One sweep costs less than a timer for each request."""
-        now = self.loop.time()
-        for connection in [one for one in self.connections if one.deadline < now]:
-            connection.transport.abort()
-        self._sweeping = self.loop.call_later(_SWEEP_SECONDS, self._drop_the_overdue)
+        if self.connections is not None:
+            self.connections.close()
 
 
-def _is_sending_tls(connection: HttpConnection) -> bool:
-    """A TLS transport does not count the bytes that it has encrypted and that still wait for the socket.
+def _tls_limits(stall_seconds: float) -> dict[str, Any]:
+    return {"ssl_handshake_timeout": stall_seconds, "ssl_shutdown_timeout": _NEVER}
 
-    They wait only while the socket is full. It has room for an instant as it empties, so `drain` looks twice.
-    """
-    transport = connection.transport
-    beneath = transport.get_extra_info("ssl_object") and transport.get_extra_info("socket")
-    if not beneath or beneath.fileno() < 0:
-        return False
-    room = select.poll()
-    room.register(beneath.fileno(), select.POLLOUT)
-    return not room.poll(0)
+
+def take_port(host: str, port: int, host_flag: str, port_flag: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
+        return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+    except (socket.gaierror, ValueError):
+        message = f"{host_flag} {quote(host)} is not an address of this machine; try 127.0.0.1 or 0.0.0.0"
+        raise LaunchError(message) from None
+    except OSError as error:
+        reason = os.strerror(error.errno or 0).lower()
+        flags = port_flag if port_flag == host_flag else f"{port_flag} or {host_flag}"
+        raise LaunchError(f"cannot listen on {address_of(host, port)} ({reason}); choose another {flags}") from None
+
+
+def address_of(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def address_to_call(host: str, port: int) -> str:
+    return address_of(_ANY_ADDRESS.get(host, host), port)

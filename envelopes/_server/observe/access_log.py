@@ -15,7 +15,6 @@ import orjson
 from envelopes._engine.console import LineWriter, say
 from envelopes._engine.errors import LaunchError
 from envelopes._server.observe.record import RequestRecord, for_log
-from envelopes._server.observe.request_line import request_line
 
 # Opened anew by name, a file behind these would have two writers that overwrite each other.
 _STANDARD_STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
@@ -85,7 +84,7 @@ def _cannot_write(path: str, error: OSError) -> str:
 
 
 def _fields(record: RequestRecord) -> dict[str, Any]:
-    protocol, method, path, client = request_line(record)
+    protocol, method, path, client = record.request_line()
     servable, call = record.servable, record.call
     fields = {
         "time": _now(),

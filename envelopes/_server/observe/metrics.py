@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import time
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -23,6 +23,7 @@ from envelopes._server.observe.record import RequestRecord
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _OF_MODEL = ("model", "version")
+_NO_MODEL = ("", "")
 _OF_METHOD = (*_OF_MODEL, "method")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -43,13 +44,21 @@ class _Histogram:
         family.add_metric(labels, list(zip(bounds, itertools.accumulate(self.counts))), self.total)
 
 
+class _Series:
+    """Those of one version of a model."""
+
+    def __init__(self) -> None:
+        self.durations: defaultdict[str, _Histogram] = defaultdict(lambda: _Histogram(_SECONDS))  # by method
+        self.errors: Counter[tuple[str, str]] = Counter()  # by method and status
+        self.waits = _Histogram(_SECONDS)
+        self.batch_sizes = _Histogram(_BATCH_SIZES)
+
+
 class Metrics(Collector):
     def __init__(self, engine: Engine, budget: Budget) -> None:
         self._engine = engine
         self._budget = budget
-        self._durations: dict[tuple[str, str, str], _Histogram] = {}
-        self._errors: Counter[tuple[str, ...]] = Counter()
-        self._queues: dict[tuple[str, ...], tuple[_Histogram, _Histogram]] = {}  # time in it, and size of the call
+        self._series: dict[tuple[str, str], _Series] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -57,26 +66,30 @@ class Metrics(Collector):
         if not record.method:
             return
         servable, call = record.servable, record.call
-        labels = (servable.name, servable.version, record.method) if servable else ("", "", record.method)
-        durations = self._durations.get(labels) or self._durations.setdefault(labels, _Histogram(_SECONDS))
-        durations.observe(time.monotonic() - record.started)
+        model = (servable.name, servable.version) if servable else _NO_MODEL
+        series = self._series.get(model)
+        if series is None:
+            self._forget_unloaded()  # also where nobody reads the metrics
+            series = self._series[model] = _Series()
+        series.durations[record.method].observe(time.monotonic() - record.started)
         if record.status >= 400:
-            self._errors[(*labels, str(record.status))] += 1
+            series.errors[record.method, str(record.status)] += 1
         if call is not None and call.queue_seconds is not None:
-            model = labels[:2]
-            waits, sizes = self._queues.get(model) or self._queues.setdefault(
-                model, (_Histogram(_SECONDS), _Histogram(_BATCH_SIZES))
-            )
-            waits.observe(call.queue_seconds)
-            sizes.observe(call.batch_size or 1)
+            series.waits.observe(call.queue_seconds)
+            series.batch_sizes.observe(call.batch_size or 1)
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        self._forget_unloaded()
         yield from self._of_requests()
         yield from self._of_models()
-        yield GaugeMetricFamily("envelopes_pending_bytes", "Bytes of bodies held or reserved.", self._budget.held)
+        yield GaugeMetricFamily("envelopes_pending_bytes", "Bytes of large bodies in memory.", self._budget.held)
+
+    def _forget_unloaded(self) -> None:
+        served = {_NO_MODEL, *((one.name, one.version) for one in self._engine.catalogue.servables())}
+        self._series = {model: series for model, series in self._series.items() if model in served}
 
     def _of_requests(self) -> list[Metric]:
         requests = CounterMetricFamily("envelopes_requests", "Requests, failed or not.", labels=_OF_METHOD)
@@ -84,11 +97,12 @@ class Metrics(Collector):
             "envelopes_request_errors", "Failed requests, by HTTP status.", labels=(*_OF_METHOD, "status")
         )
         durations = HistogramMetricFamily("envelopes_request_duration_seconds", "Time to answer.", labels=_OF_METHOD)
-        for labels, histogram in self._durations.items():
-            requests.add_metric(labels, sum(histogram.counts))
-            histogram.add_to(durations, labels)
-        for with_status, count in self._errors.items():
-            errors.add_metric(with_status, count)
+        for model, series in self._series.items():
+            for method, histogram in series.durations.items():
+                requests.add_metric((*model, method), sum(histogram.counts))
+                histogram.add_to(durations, (*model, method))
+            for failure, count in series.errors.items():
+                errors.add_metric((*model, *failure), count)
         return [requests, errors, durations]
 
     def _of_models(self) -> list[Metric]:
@@ -96,9 +110,10 @@ class Metrics(Collector):
         sizes = HistogramMetricFamily("envelopes_batch_size", "Requests in each request's call.", labels=_OF_MODEL)
         depths = GaugeMetricFamily("envelopes_queue_depth", "Requests that wait for a worker.", labels=_OF_MODEL)
         restarts = CounterMetricFamily("envelopes_worker_restarts", "Workers that died.", labels=_OF_MODEL)
-        for model, (waited, sized) in self._queues.items():
-            waited.add_to(waits, model)
-            sized.add_to(sizes, model)
+        for model, series in self._series.items():
+            if any(series.waits.counts):
+                series.waits.add_to(waits, model)
+                series.batch_sizes.add_to(sizes, model)
         for servable in self._engine.catalogue.servables():
             restarts.add_metric((servable.name, servable.version), servable.restarts)
             if (depth := self._engine.queue_depth(servable)) is not None:

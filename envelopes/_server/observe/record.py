@@ -7,14 +7,13 @@ import logging
 import time
 from collections.abc import Mapping
 from random import getrandbits
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Optional, Protocol
+from urllib.parse import unquote
 
 from envelopes._engine.errors import Refusal
 from envelopes._engine.servable import Servable
 from envelopes._protocols.call import Call
-
-if TYPE_CHECKING:
-    from envelopes._server.http.request import HttpRequest
+from envelopes._server.budget import Hold
 
 logger = logging.getLogger("envelopes")
 
@@ -23,20 +22,34 @@ CALLER_LEFT = 499  # nginx's code for it
 _LONGEST_LOGGED = 1000
 
 
+# The protocol, the method, HTTP's path with no query, and the address that the connection came from.
+RequestLine = tuple[str, str, Optional[str], Optional[str]]
+
+
+class Request(Protocol):
+    def request_line(self) -> RequestLine:
+        """Worked out only if someone is told."""
+
+
 class GrpcCall(NamedTuple):
     method: str
     context: Any
+
+    def request_line(self) -> RequestLine:
+        host = unquote(self.context.peer()).partition(":")[2].rpartition(":")[0]  # of ipv6:%5B::1%5D:50051
+        return "grpc", self.method, None, host.strip("[]") or None
 
 
 class RequestRecord:
     method = ""  # its label in the metrics; empty for probes and the like, which are not counted
     servable: Servable | None = None
     call: Call | None = None
+    hold: Hold | None = None  # that of its body, which is moved to the share of the model that it goes to
     status = CALLER_LEFT
     needs_key = False  # its HTTP listener has keys
     trace_id = ""  # once it has a span
 
-    def __init__(self, headers: Mapping[str, str], request: HttpRequest | GrpcCall) -> None:
+    def __init__(self, headers: Mapping[str, str], request: Request) -> None:
         self.headers = headers  # with names in lower case
         self.request = request
         self.id = _new_id()
@@ -46,6 +59,10 @@ class RequestRecord:
     def request_id(self) -> str:
         """The caller's own, else the one that the handler saw."""
         return self.headers.get("x-request-id") or (self.call or self).id
+
+    def request_line(self) -> RequestLine:
+        protocol, method, path, client = self.request.request_line()
+        return protocol, for_log(method), path and for_log(path), client
 
     def report_fault(self, error: BaseException) -> Refusal:
         """Logs a fault of the gateway's own, and gives what the caller may hear of it."""

@@ -20,7 +20,6 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExport
 import envelopes
 from envelopes._engine.console import say
 from envelopes._server.observe.record import RequestRecord, for_log
-from envelopes._server.observe.request_line import GRPC, request_line
 
 _LAST_SPANS_SECONDS = 3  # with 25 for draining, within the 30 that Kubernetes gives a pod by default
 _GRPC_COLLECTOR_PORT = 4317
@@ -75,10 +74,10 @@ class Tracing:
 
 
 def _attributes(record: RequestRecord) -> dict[str, Any]:
-    protocol, method, path, client = request_line(record)
+    protocol, method, path, client = record.request_line()
     attributes: dict[str, Any] = {"envelopes.request_id": for_log(record.request_id), "client.address": client or ""}
-    if protocol == GRPC:
-        attributes |= {"rpc.system": GRPC, "rpc.method": method, "envelopes.status": record.status}
+    if protocol == "grpc":
+        attributes |= {"rpc.system": protocol, "rpc.method": method, "envelopes.status": record.status}
     else:
         attributes |= {"http.request.method": method, "url.path": path, "http.response.status_code": record.status}
     if record.servable:

@@ -12,11 +12,10 @@ from envelopes._engine.errors import Refusal
 from envelopes._engine.servable import Servable
 from envelopes._schema.schema import Schema
 from envelopes._server.data_plane import DataPlane
-from envelopes._server.http.request import HttpRequest
+from envelopes._server.http.request import HttpRequest, path_of
+from envelopes._server.http.routing import GET, Route, document
 from envelopes._server.observe.record import RequestRecord
 from envelopes._server.openapi.document import DocumentedModel, openapi_document
-from envelopes._server.rest.responses import document
-from envelopes._server.rest.routing import GET, Route, path_of
 from envelopes._tensors.messages import Reply
 
 _OWN_FILES = Path(__file__).parent / "page"

@@ -1,0 +1,2 @@
+# ruff: noqa
+from envelopes._server.rest.batch_transform import ROUTES as ROUTES
