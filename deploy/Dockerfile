@@ -7,7 +7,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ARG TORCH="torch torchvision"
 RUN pip install --no-cache-dir --index-url "${TORCH_INDEX}" ${TORCH}
 
-# For archives that need TorchServe's frontend: --build-arg JAVA=true
+# torch.compile needs g++. For archives that need TorchServe's frontend: --build-arg JAVA=true
 ARG JAVA=false
 RUN case "${JAVA}" in \
         true) java=openjdk-17-jre-headless ;; \
@@ -15,7 +15,7 @@ RUN case "${JAVA}" in \
         *) echo "JAVA is true or false, not '${JAVA}'" >&2; exit 1 ;; \
     esac \
     && apt-get update \
-    && apt-get install --yes --no-install-recommends tini ${java} \
+    && apt-get install --yes --no-install-recommends tini g++ ${java} \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --create-home serve
 

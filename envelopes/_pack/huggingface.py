@@ -12,13 +12,14 @@ from envelopes._pack.hub import downloaded
 from envelopes._pack.sources import ModelSource
 from envelopes._pack.stage import Stage
 
-# Neither code, nor a trainer's pickles, nor data that lies beside the model: only what loading it takes.
+# Neither code, nor a trainer's pickles, nor data that lies beside the model: only what loading it takes, and the
+# signs of what a task must refuse.
 _SETTINGS = (
     *("config.json", "generation_config.json", "*processor_config.json", "adapter_config.json", "*quant*_config.json"),
     *("*.index.json", "chat_template.j*", "normalizer.json", "sentence_*_config.json"),
     *("*tokenizer*.json", "*_tokens*.json", "*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.spm", "*.codes"),
     *("modules.json", "config_sentence_transformers.json", "[0-9]_*/*.json", "[0-9]_*/*.safetensors"),
-    "[0-9]_Dense/pytorch_model.bin",
+    *("[0-9]_Dense/pytorch_model.bin", "alphabet.json", "language_model/attrs.json", "custom_generate/generate.py"),
 )
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
 # By the name of the architecture. The first match wins.
@@ -83,7 +84,8 @@ def _task(folder: Path, config: dict[str, Any]) -> str:
             raise PackError(f"{folder} has no preprocessor_config.json; save it with processor.save_pretrained")
         return task
     task = _first_match(_TEXT_TASKS, architecture)
-    if (folder / "modules.json").exists() and task != "text-classification":
+    is_pooled = (folder / "modules.json").exists() and b'Pooling"' in (folder / "modules.json").read_bytes()
+    if is_pooled or ((folder / "modules.json").exists() and task != "text-classification"):
         return "sentence-embedding"
     is_whole_encoder_decoder = config.get("is_encoder_decoder") and not architecture.endswith("EncoderModel")
     if task is None or has_processor or (task == "sentence-embedding" and is_whole_encoder_decoder):

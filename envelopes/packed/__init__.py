@@ -14,7 +14,7 @@ from envelopes._tensors.errors import ConfigError, quote
 __all__ = ["entry_point"]
 
 _RECIPE_FILE = "envelopes-model.json"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 def entry_point(handler_file: str) -> Callable[[Any, Any], Any]:
@@ -26,7 +26,7 @@ def entry_point(handler_file: str) -> Callable[[Any, Any], Any]:
 
     handlers: dict[str, Callable[[Any], Any]] = {"torch": TorchModel, "onnx": OnnxModel, **TASKS}
     recipe = json.loads(Path(handler_file).with_name(_RECIPE_FILE).read_bytes())
-    if recipe["format_version"] != _FORMAT_VERSION or recipe["kind"] not in handlers:
+    if recipe["format_version"] not in range(1, _FORMAT_VERSION + 1) or recipe["kind"] not in handlers:
         raise ConfigError(
             f"a later release packed this archive (format version {quote(recipe['format_version'])}, "
             f"kind {quote(recipe.get('kind'))}); upgrade torchserve-envelopes"

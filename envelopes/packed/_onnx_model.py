@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,26 +12,22 @@ from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import ConfigError, RequestError
 from envelopes._tensors.results import json_tensor
 from envelopes._tensors.tensor import Outputs
-from envelopes._worker.faults import logger
-from envelopes._worker.tensor_handler import TensorHandler
-from envelopes.packed._texts import decoded
+from envelopes.packed._model import PackedModel, check_parameter_names, decoded, logger
 
 _GPU = "CUDAExecutionProvider"
 _OWN_FAULTS = ("allocat", "CUDA", "CUDNN", "CUBLAS")  # words of errors that no request is to blame for
 _LOG_NOTHING = 4  # what fails is raised as well
 
 
-class OnnxModel(TensorHandler):
-    def __init__(self, recipe: Mapping[str, Any]) -> None:
-        pass
-
-    def initialize(self, context: Any) -> None:
+class OnnxModel(PackedModel):
+    def load(self, context: Any) -> None:
         properties = context.system_properties
         path = os.path.join(properties["model_dir"], context.manifest["model"]["serializedFile"])
         self.model = open_session(path, properties.get("gpu_id"))
         self._output_names = [output.name for output in self.model.get_outputs()]
 
-    def predict(self, inputs: dict[str, Array]) -> Outputs[Any]:
+    def predict(self, inputs: dict[str, Array], parameters: dict[str, Any]) -> Outputs[Any]:
+        check_parameter_names(parameters)
         from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
         # onnxruntime would take bytes for the text of their repr.

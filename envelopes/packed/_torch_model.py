@@ -25,8 +25,7 @@ from torch.utils import _pytree as pytree
 from envelopes._tensors.datatypes import Array, python_values
 from envelopes._tensors.errors import RequestError
 from envelopes._tensors.tensor import Outputs, Tensor
-from envelopes._worker.tensor_handler import TensorHandler
-from envelopes.packed._texts import decoded
+from envelopes.packed._model import PackedModel, check_parameter_names, decoded
 
 # The model ran its sample when it was packed, so these complaints of torch's are about the request.
 _MISFITS = re.compile(
@@ -39,19 +38,17 @@ _MISFITS = re.compile(
 )
 
 
-class TorchModel(TensorHandler):
-    def __init__(self, recipe: Mapping[str, Any]) -> None:
-        self._recipe = recipe
+class TorchModel(PackedModel):
+    def load(self, context: Any) -> None:
+        register_types(self.recipe)
+        super().load(context)
 
-    def initialize(self, context: Any) -> None:
-        register_types(self._recipe)
-        super().initialize(context)
-
-    def predict(self, inputs: dict[str, Array]) -> Outputs[Any]:
+    def predict(self, inputs: dict[str, Array], parameters: dict[str, Any]) -> Outputs[Any]:
+        check_parameter_names(parameters)
         self._check_axes(inputs)
         self._check_indices(inputs)
-        args = [self._built(tree, inputs) for tree in self._recipe["args"]]
-        kwargs = {key: self._built(tree, inputs) for key, tree in self._recipe["kwargs"].items()}
+        args = [self._built(tree, inputs) for tree in self.recipe["args"]]
+        kwargs = {key: self._built(tree, inputs) for key, tree in self.recipe["kwargs"].items()}
         try:
             with torch.inference_mode():
                 return named_outputs(self.model(*args, **kwargs))
@@ -63,7 +60,7 @@ class TorchModel(TensorHandler):
 
     def _check_axes(self, inputs: Mapping[str, Array]) -> None:
         first_of_symbol: dict[str, tuple[str, int, int]] = {}
-        for rule in self._recipe["axes"]:
+        for rule in self.recipe["axes"]:
             name, axis, least, most = rule["input"], rule["axis"], rule["min"], rule["max"]
             size = inputs[name].shape[axis]
             other, other_axis, other_size = first_of_symbol.setdefault(rule["symbol"], (name, axis, size))
@@ -79,7 +76,7 @@ class TorchModel(TensorHandler):
 
     def _check_indices(self, inputs: Mapping[str, Array]) -> None:
         """On a GPU an index past its table would leave the device unusable for every later request."""
-        for name, length in self._recipe["table_sizes"].items():
+        for name, length in self.recipe["table_sizes"].items():
             ids = inputs[name]
             for id in (int(ids.min()), int(ids.max())) if ids.size else ():
                 if not 0 <= id < length:

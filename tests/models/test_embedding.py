@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from models.tiny import BERT, TEXTS, byte_tokenizer, saved, served
+from models.tiny import BERT, TEXTS, byte_tokenizer, edit, saved, served
 from sentence_transformers import SentenceTransformer
 
-from envelopes.packed._huggingface.pooling import POOLINGS
+from envelopes.packed._huggingface.embedding import POOLINGS
 
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules", reason="needs Python 3.10")
 
@@ -23,10 +23,6 @@ def built(folder, pooling="mean", later_steps=(), include_prompt=True, **setting
     saved(folder / "bare", "BertModel", config, byte_tokenizer(model_max_length=32))
     steps = [modules.Transformer(str(folder / "bare")), modules.Pooling(8, pooling, include_prompt), *later_steps]
     SentenceTransformer(modules=steps, **settings).save(str(folder), create_model_card=False)
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
 def assert_as_the_library(folder, texts=SPACED, *parameter_sets):
@@ -84,7 +80,7 @@ def test_a_bare_encoder(tmp_path, architecture, config):
 
 def test_what_would_be_left_out_is_refused(tmp_path):
     built(tmp_path, later_steps=[modules.Dense(8, 8, use_residual=True)])
-    with pytest.raises(ValueError, match="no handler for the sentence-transformers setting use_residual"):
+    with pytest.raises(ValueError, match="no handler for the setting use_residual in 2_Dense"):
         served(tmp_path, "sentence-embedding")
     built(tmp_path, later_steps=[modules.LayerNorm(8)])
     with pytest.raises(ValueError, match="steps Transformer, Pooling, LayerNorm"):

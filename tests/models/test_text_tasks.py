@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from models.tiny import BERT, TEXTS, WORDS, alone, needs_transformers_5, saved, served, texts_of
+from models.tiny import BERT, TEXTS, WORDS, alone, saved, served, texts_of
 from sentence_transformers import CrossEncoder
 
 NLI = {0: "contradiction", 1: "neutral", 2: "entailment"}
@@ -27,15 +27,11 @@ def test_a_classifier_answers_each_text_of_a_batch_as_alone(tmp_path):
             handler.infer({"text": texts})
 
 
-def test_a_parameter_that_asks_for_another_answer_is_refused_and_others_are_logged(tmp_path, caplog):
+def test_a_parameter_that_the_model_does_not_know_is_refused(tmp_path):
     saved(tmp_path, "BertForSequenceClassification")
     handler = served(tmp_path, "text-classification")
-    assert handler.infer({"text": ["a"]}, {"priority": 1, "trace_id": "x", "temperature": 0})["logits"].shape == (1, 2)
-    assert [message for message in caplog.messages if "has no effect" in message] == [
-        f"A request's parameter {name!r} has no effect, because this model does not know it"
-        for name in ("priority", "trace_id")
-    ]
-    for name, value in [("top_k", 2), ("temperature", 0.5), ("candidate_labels", "a,b"), ("truncation", False)]:
+    assert handler.infer({"text": ["a"]}, {"priority": 1, "timeout": 10**7, "temperature": 0})["logits"].shape == (1, 2)
+    for name, value in [("my_knob", 2), ("temperature", 0.5), ("candidate_labels", "a,b"), ("truncation", False)]:
         with pytest.raises(AssertionError, match=f"400.*'{name}' is not supported"):
             handler.infer({"text": ["a"]}, {name: value})
 
@@ -61,15 +57,6 @@ def test_a_reranker_scores_pairs_or_one_query_with_many_documents(tmp_path):
     handler.assert_same_in_batch([{"text": TEXTS[:first], "text_pair": TEXTS[-second:]} for first, second in sizes])
     with pytest.raises(AssertionError, match=r"400.*'text' has 2 texts, but 'text_pair' has 3"):
         handler.infer({"text": TEXTS[:2], "text_pair": TEXTS[:3]})
-
-
-@needs_transformers_5  # and the sentence-transformers that goes with it
-def test_a_reranker_whose_prompt_would_be_left_out_is_refused(tmp_path):
-    saved(tmp_path / "bare", "BertForSequenceClassification", transformers.BertConfig(**BERT, num_labels=1))
-    library = CrossEncoder(str(tmp_path / "bare"), prompts={"web": "this is"}, default_prompt_name="web")
-    library.save(str(tmp_path), create_model_card=False)
-    with pytest.raises(ValueError, match="setting default_prompt_name"):
-        served(tmp_path, "reranking")
 
 
 @pytest.mark.parametrize(("name", "kind"), [("my-reranker", "reranking"), ("toxicity", "text-classification")])

@@ -49,6 +49,10 @@ def saved(folder, architecture, config=None, tokenizer=None):
     return model.requires_grad_(False), tokenizer
 
 
+def edit(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
 def served(folder, kind):
     """`kind` is spelled out by each test, since archives hold it and so it may never change."""
     assert huggingface.recipe(folder) == {"kind": kind}
@@ -56,7 +60,7 @@ def served(folder, kind):
 
 
 def served_by_recipe(folder, recipe):
-    (folder / "envelopes-model.json").write_text(json.dumps({"format_version": 1, **recipe}))
+    (folder / "envelopes-model.json").write_text(json.dumps({"format_version": 2, **recipe}))
     return LocalModel(packed.entry_point(str(folder / "handler.py")), model_dir=folder, config={"batchSize": 4})
 
 

@@ -30,12 +30,11 @@ def test_a_folder_is_packed_without_the_trainers_files_and_may_take_pairs(tmp_pa
     np.testing.assert_allclose(found["logits"], alone(model, tokenizer, "a film", "fine").logits, atol=1e-5)
 
 
-def test_pack_says_when_padding_would_change_the_answers_or_a_models_own_code_is_left_out(tmp_path):
-    config = transformers.ConvBertConfig(**BERT, embedding_size=8, pad_token_id=0, auto_map={"AutoModel": "own.Model"})
+def test_pack_says_when_padding_would_change_the_answers(tmp_path):
+    config = transformers.ConvBertConfig(**BERT, embedding_size=8, pad_token_id=0)
     saved(tmp_path / "conv", "ConvBertForSequenceClassification", config)
     printed = succeeds("pack", "conv", cwd=tmp_path)
     assert "Each text runs through this model by itself" in printed
-    assert "code of its own (auto_map), which is never run" in printed
 
 
 def test_a_model_that_cannot_be_served_says_why(tmp_path):

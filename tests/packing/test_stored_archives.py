@@ -44,7 +44,7 @@ def test_format_1_keeps_the_limits_of_an_export(tmp_path, changes, cause):
         stored(tmp_path, **changes).infer(INPUTS)
 
 
-@pytest.mark.parametrize("changes", [{"format_version": 2}, {"kind": "speech"}])
+@pytest.mark.parametrize("changes", [{"format_version": 3}, {"kind": "speech"}])
 def test_a_later_format_asks_for_an_upgrade(tmp_path, changes):
     with pytest.raises(ValueError, match="upgrade torchserve-envelopes"):
         stored(tmp_path, **changes)

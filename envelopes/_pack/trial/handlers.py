@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from envelopes._client.input_files import is_own_json, read_inputs
 from envelopes._pack import handler_file
 from envelopes._pack.errors import PackError
@@ -25,6 +27,7 @@ from envelopes._schema.signature import Signature
 from envelopes._schema.translator import import_translator
 from envelopes._tensors.messages import JSON_HEADERS, Message
 from envelopes._tensors.tensor import holds_json
+from envelopes._worker.compiling import compile_in_place, compile_options
 from envelopes._worker.tensor_handler import TensorHandler
 
 
@@ -67,6 +70,8 @@ def try_out(bench: Workbench) -> Schema:
 
 def _load(bench: Workbench) -> Any:
     """Gives the handler's class, instance or function."""
+    if (options := compile_options(bench.plan.config)) is not None:  # BaseHandler would pass over a mistake in them
+        compile_in_place(torch.nn.Identity(), options)
     details = bench.plan.details
     name = details["handler"]["module"]
     module = importlib.import_module(name)

@@ -23,18 +23,12 @@ _QUESTION = "How is the weather?"
 _MAY_BE_A_RERANKER = (
     "It scores single texts. If it is a reranker, pack it with a --sample-input that has a text and a text_pair."
 )
-_HAS_OWN_CODE = (
-    "Its config.json names code of its own (auto_map), which is never run. transformers' class for its model_type "
-    "stands in, so check that the answers are those that you get with trust_remote_code."
-)
 
 
 def try_out(bench: Workbench) -> Schema:
     os.environ["HF_HUB_OFFLINE"] = "1"  # so an archive that needs the hub fails now
     recipe, files = bench.plan.details, bench.plan.samples
     kind, config = recipe["kind"], json.loads((bench.folder / "config.json").read_bytes())
-    if config.get("auto_map"):
-        bench.notes.append(_HAS_OWN_CODE)
     names = TASKS[kind].input_names
     if kind == "text-classification":
         if any(b"text_pair" in file.body or file.name == "text_pair" for file in files):

@@ -40,6 +40,8 @@ def decide(bench: Workbench, specs: Sequence[TensorSpec], call: Call, obstacle: 
         _keep_apart(bench, "an input has no axes", is_evident=True)
     elif obstacle := obstacle or _obstacle_to_joining(bench.run, call, max_rows):
         _keep_apart(bench, obstacle)
+    else:
+        bench.amend_recipe(independent_rows=True)
 
 
 def decide_for_rows(bench: Workbench, call: Call) -> None:

@@ -43,6 +43,7 @@ class Workbench:
         self.plan = plan
         self.settings: dict[str, Any] = {}
         self.notes: list[str] = []
+        self.recipe: dict[str, Any] = {}
         self.parameters: Mapping[str, Any] = {}  # of the sample, which go with every call
         self.user_settings = Settings.read(plan.config.get("envelope"), {})
         self._kept = set(folder.rglob("*"))
@@ -70,8 +71,15 @@ class Workbench:
         logging.getLogger("envelopes").addHandler(self._last_fault)
 
     def load_packed(self, recipe: Mapping[str, Any]) -> None:
-        self.write(packed._RECIPE_FILE, json.dumps({"format_version": packed._FORMAT_VERSION, **recipe}).encode())
+        self.recipe = {"format_version": packed._FORMAT_VERSION}
+        self.amend_recipe(**recipe)
         self.load(handler_file.FOR_RECIPE)
+
+    def amend_recipe(self, **changes: Any) -> None:
+        """A handler of the user's has none."""
+        if self.recipe:
+            self.recipe.update(changes)
+            self.write(packed._RECIPE_FILE, json.dumps(self.recipe).encode())
 
     def why_not_loaded(self, error: BaseException) -> str:
         """What `torch.export.load` raises only points to its log."""

@@ -16,22 +16,41 @@ from envelopes._tensors.json_reader import detached
 from envelopes._tensors.messages import Message, Request
 from envelopes._tensors.tensor import Tensor
 
+_CLIENTS_TOKENS_PER_DOCUMENT = 4000  # LangChain's default; Cohere's own is 4096
+
 
 def parse_cohere(message: Message, model: Model) -> Request:
     fields = Fields.of(message, model)
     query, documents = fields.string("query", required=True), fields.required("documents")
     texts = _texts(documents, "documents")
     top_n, is_echoed = fields.whole_number("top_n"), bool(fields.switch("return_documents"))
-    fields.refuse_the_rest(harmless=("model", "priority"), idle={"rank_fields": ([], ["text"])})
-    return _request(query, _CohereRanking(texts, documents if is_echoed else None, top_n, message.id), model)
+    most = fields.whole_number("max_tokens_per_doc")
+    if most and most >= _CLIENTS_TOKENS_PER_DOCUMENT and not model.takes_parameters:
+        most = None
+    idle = {"rank_fields": ([], ["text"]), "max_chunks_per_doc": (1, 10)}
+    fields.refuse_the_rest(harmless=("model", "priority"), idle=idle)
+    answer = _CohereRanking(texts, documents if is_echoed else None, top_n, message.id)
+    return _request(query, {"max_tokens_per_doc": most}, answer, model)
 
 
 def parse_tei(message: Message, model: Model) -> Request:
     fields = Fields.of(message, model)
     query, texts = fields.string("query", required=True), _texts(fields.required("texts"), "texts")
     answer = _TeiRanking(texts, bool(fields.switch("return_text")), bool(fields.switch("raw_scores")))
-    fields.refuse_the_rest(harmless=("model",), idle={"truncate": (True,), "truncation_direction": ("right", "Right")})
-    return _request(query, answer, model)
+    parameters = truncation(fields, model)
+    fields.refuse_the_rest(harmless=("model",))
+    return _request(query, parameters, answer, model)
+
+
+def truncation(fields: Fields, model: Model) -> dict[str, Any]:
+    """TEI's options, as parameters. Its clients send them by habit, so a model that takes none is spared those."""
+    truncate, side = fields.switch("truncate"), fields.take("truncation_direction")
+    if side not in (None, "right", "Right", "left", "Left"):
+        raise RequestError(f"truncation_direction must be left or right, not {quote(side)}")
+    side = side and side.lower()
+    if model.takes_parameters:
+        return {"truncate": truncate, "truncation_direction": side}
+    return {"truncation_direction": None if side == "right" else side}
 
 
 def _texts(sent: Any, name: str) -> list[str]:
@@ -44,12 +63,12 @@ def _texts(sent: Any, name: str) -> list[str]:
     return texts  # type: ignore[return-value]
 
 
-def _request(query: str, answer: _Ranking, model: Model) -> Request:
+def _request(query: str, parameters: Mapping[str, Any], answer: _Ranking, model: Model) -> Request:
     queries, limit = encoded([query], "query", model), model.settings.max_request_bytes
     if len(queries[0]) * answer.rows > limit:
         raise LimitError("the size of the query, repeated for each document,", "max_request_bytes", limit)
     inputs = {"text": queries * answer.rows, "text_pair": encoded(answer.documents, "a document", model)}
-    return text_request(inputs, {}, answer, model)
+    return text_request(inputs, parameters, answer, model)
 
 
 class _Ranking(TextAnswer):

@@ -1,4 +1,4 @@
-"""Serves a Hugging Face model from the files in its archive, with one task to a module.
+"""Serves a Hugging Face model from the files in its archive.
 
 A recipe's `kind` is a key of `TASKS`. Whatever can be read off the model's own files, or found by trying the model, is
 settled when it loads and not stored in the recipe.
@@ -8,17 +8,14 @@ transformers is imported only when a model loads, since archives of other kinds 
 
 from __future__ import annotations
 
+from envelopes.packed._huggingface.classification import Reranker, TextClassifier
+from envelopes.packed._huggingface.embedding import RecipeEmbedder, TextEmbedder
 from envelopes.packed._huggingface.fill_mask import MaskFiller
-from envelopes.packed._huggingface.image_classification import ImageClassifier
-from envelopes.packed._huggingface.object_detection import ObjectDetector
+from envelopes.packed._huggingface.pictures import ImageClassifier, ObjectDetector, TimmClassifier
 from envelopes.packed._huggingface.question_answering import QuestionAnswerer
-from envelopes.packed._huggingface.reranking import Reranker
 from envelopes.packed._huggingface.speech_to_text import CtcTranscriber, WhisperTranscriber
 from envelopes.packed._huggingface.task import Task
-from envelopes.packed._huggingface.text_classification import TextClassifier
-from envelopes.packed._huggingface.text_embedding import RecipeEmbedder, TextEmbedder
 from envelopes.packed._huggingface.text_generation import TextGenerator, TextTransformer
-from envelopes.packed._huggingface.timm_classification import TimmClassifier
 from envelopes.packed._huggingface.token_classification import TokenClassifier
 
 TASKS: dict[str, type[Task]] = {

@@ -9,22 +9,21 @@ import torch
 
 from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import RequestError
+from envelopes.packed._huggingface.encoder import CUTTING_PARAMETERS, Encoder
 from envelopes.packed._huggingface.parameters import TaskParameters
-from envelopes.packed._huggingface.passes import Passes
-from envelopes.packed._huggingface.text_task import TextTask
+from envelopes.packed._model import decoded
 
 _PROPOSALS = 5
 _MAX_PROPOSALS = 100
 
 
-class MaskFiller(TextTask):
+class MaskFiller(Encoder):
     auto_class = "AutoModelForMaskedLM"
-    parameter_names = ("top_k",)
+    parameter_names = ("top_k", *CUTTING_PARAMETERS)
 
     def prepare(self, folder: Path) -> None:
         super().prepare(folder)
-        self._passes = Passes(self.model, self.tokenizer, self.max_length)
-        self._passes.choose_padding(self._logits_at_mask, self.tokenizer.mask_token)
+        self.choose_padding(self._logits_at_mask, self.tokenizer.mask_token)
 
     def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
         count = parameters.whole_number("top_k", 1, min(_MAX_PROPOSALS, len(self.tokenizer))) or _PROPOSALS
@@ -33,7 +32,7 @@ class MaskFiller(TextTask):
             scores, ids = self._logits_at_mask(tokens, mask).float().softmax(1).topk(count)
             return torch.stack([scores, ids.float()], 1)
 
-        scores, ids = self._passes.run_texts(best, self.starts_of(inputs, "text"))[0].unbind(1)
+        scores, ids = self.run_texts(best, [decoded("text", inputs["text"])], self.reading(parameters))[0].unbind(1)
         words = [[self.tokenizer.decode([id]).strip() for id in row] for row in ids.long().tolist()]
         return {"token": words, "score": scores}
 

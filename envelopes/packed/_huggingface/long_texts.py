@@ -15,6 +15,7 @@ from envelopes._tensors.errors import RequestError
 _SPARE_TOKENS = 128  # WordPiece spells out a word of up to 100 letters, and gives a longer one a single token
 _USUAL_CHARACTERS_PER_TOKEN = 6
 _MOST_CHARACTERS_PER_TOKEN = 400
+_MOST_COUNTED_CHARACTERS = 500_000
 _RUN_LENGTH = 128
 # Runs of characters that many tokenizers read alike whatever their length: as no token, or as one unknown word.
 _RUNS = {r"[ \t\r\n]": " \t\r\n", "[0-9A-Za-z]": "aZ09"}
@@ -30,14 +31,31 @@ class Shortener:
             if self._is_idle(sample * (_RUN_LENGTH // len(sample)))
         ]
 
-    def __call__(self, text: str) -> str:
+    def pair(self, first: str, second: str) -> tuple[str, str]:
+        """Two long texts share the room, and the one with more tokens gets the odd place. It must stay the longer."""
+        texts, starts = (first, second), [self(first), self(second)]
+        if tuple(starts) == texts:
+            return texts
+        counts = [len(self._ids(start)) for start in starts]
+        if min(counts) * 2 < self._enough - 2 * _SPARE_TOKENS:  # one is not cut at all
+            return starts[0], starts[1]
+        brief = int(len(second) < len(first))  # the one to count in full
+        if len(texts[brief]) > _MOST_COUNTED_CHARACTERS:
+            raise RequestError(f"both texts of a pair have over {_MOST_COUNTED_CHARACTERS:,} characters; send less")
+        whole = len(self._ids(texts[brief]))
+        other = len(self._ids(self(texts[1 - brief], whole)))
+        longer = 1 if whole == other else brief if whole > other else 1 - brief  # a tie goes to the second
+        starts[longer] = self(texts[longer], counts[1 - longer])
+        return starts[0], starts[1]
+
+    def __call__(self, text: str, more_than: int = 0) -> str:
         """A text that truncates to the same tokens as `text`. One that is cut has more tokens than the model takes."""
-        length = self._enough * _USUAL_CHARACTERS_PER_TOKEN
-        most = self._enough * _MOST_CHARACTERS_PER_TOKEN
+        enough = max(self._enough, more_than + _SPARE_TOKENS)
+        length, most = enough * _USUAL_CHARACTERS_PER_TOKEN, enough * _MOST_CHARACTERS_PER_TOKEN
         has_runs = True
         while len(text) > length:
             part = text[-length:] if self._tokenizer.truncation_side == "left" else text[:length]
-            if len(self._ids(part)) >= self._enough:
+            if len(self._ids(part)) >= enough:
                 return part
             if length == most:
                 raise RequestError(

@@ -1,20 +1,14 @@
-"""Reads the parameters of a request to a task.
-
-Callers and proxies also use parameters for ends of their own, such as a priority or a trace id, so a name that a task
-does not know cannot simply be refused. It is refused if the caller evidently expects another answer from it: when it is
-an option of transformers, sentence-transformers or a text protocol, or is a slip for, or the start of, one that the
-task takes. The other names are logged.
-"""
+"""Reads the parameters of a request to a task."""
 
 from __future__ import annotations
 
-import difflib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from envelopes._tensors.errors import RequestError, quote
+from envelopes.packed._model import check_parameter_names
 
 # Clients spell out their defaults. With these values, an option asks for what is done anyway.
 _IDLE_VALUES: dict[str, Any] = {
@@ -27,26 +21,6 @@ _IDLE_VALUES: dict[str, Any] = {
     **{"aggregation_strategy": "simple", "precision": "float32", "truncation": True, "skip_special_tokens": True},
     "exclude_input_in_output": True,
 }
-_CHANGE_THE_ANSWER = {
-    *_IDLE_VALUES,
-    *("max_new_tokens", "max_tokens", "max_completion_tokens", "max_length", "max_time", "top_k", "penalty_alpha"),
-    *("stop", "stop_strings", "stop_sequences", "stop_token_ids", "eos_token_id", "forced_bos_token_id", "prefix"),
-    *("bad_words_ids", "suppress_tokens", "logit_bias", "logprobs", "suffix", "tools", "grammar", "response_format"),
-    *("generate_kwargs", "generate_parameters", "generation_parameters", "sampling_parameters", "src_lang", "tgt_lang"),
-    *("truncate_dim", "dimensions", "prompt", "prompt_name", "normalize", "normalize_embeddings", "pooling"),
-    *("max_seq_length", "candidate_labels", "hypothesis_template", "function_to_apply", "top_n", "targets"),
-    *("ignore_labels", "stride", "doc_stride", "max_answer_len", "threshold", "language", "task", "chunk_length_s"),
-    *("add_special_tokens", "truncate", "truncation_side", "truncation_direction", "truncate_prompt_tokens", "n_best"),
-    *("early_stopping", "num_beam_groups", "diversity_penalty", "guidance_scale", "sequence_bias", "force_words_ids"),
-    *("epsilon_cutoff", "eta_cutoff", "top_h", "watermark", "bad_words", "stop_words", "include_stop_str_in_output"),
-    *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "clean_up_tokenization_spaces", "adapter_id"),
-    *("json_schema", "guided_json", "guided_regex", "guided_choice", "chat_template", "random_seed", "beam_width"),
-    *("output_value", "max_seq_len", "max_question_len", "align_to_words", "initial_prompt", "stride_length_s"),
-    *("max_output_tokens", "max_gen_len", "max_len", "n_predict", "num_predict", "repeat_penalty", "system_prompt"),
-    *("labels", "input_type", "instruction", "output_dimension", "score_threshold", "min_score", "confidence"),
-    *("messages", "system"),
-}
-_SHORTEST_ABBREVIATION, _LONGEST_NAME = 4, 40
 
 
 class TaskParameters:
@@ -54,11 +28,8 @@ class TaskParameters:
 
     def __init__(self, parameters: Mapping[str, Any], taken: Sequence[str]) -> None:
         self._values = {name: value for name, value in parameters.items() if value is not None}
-        self.unknown_names = [name for name in self._values if name not in taken and name not in _IDLE_VALUES]
-        for name, value in self._values.items():
-            if name not in taken and _expects_another_answer(name, value, taken):
-                takes = f"it takes {', '.join(taken)}" if taken else "it takes none"
-                raise RequestError(f"parameter {quote(name)} is not supported by this model; {takes}")
+        asked = {name: value for name, value in self._values.items() if value != _IDLE_VALUES.get(name)}
+        check_parameter_names(asked, taken)
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -117,13 +88,3 @@ def is_text(value: object) -> bool:
         return isinstance(value, str) and value.encode() is not None
     except UnicodeEncodeError:
         return False
-
-
-def _expects_another_answer(name: str, value: Any, taken: Sequence[str]) -> bool:
-    if name in _IDLE_VALUES:
-        return bool(value != _IDLE_VALUES[name])
-    if name in _CHANGE_THE_ANSWER:
-        return True
-    if len(name) >= _SHORTEST_ABBREVIATION and any(one.startswith(name.lower()) for one in taken):
-        return True
-    return len(name) <= _LONGEST_NAME and bool(difflib.get_close_matches(name.lower(), taken, 1, cutoff=0.85))

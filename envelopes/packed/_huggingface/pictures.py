@@ -1,23 +1,97 @@
-"""Reads the elements of a BYTES input as pictures."""
+"""The tasks on pictures, and reading the elements of a BYTES input as such."""
 
 from __future__ import annotations
 
 import io
+import json
 import struct
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import RequestError
+from envelopes._tensors.results import json_tensor
+from envelopes.packed._huggingface.classification import classified
 from envelopes.packed._huggingface.file_advice import advice_for
-from envelopes.packed._huggingface.task import OFFLINE
+from envelopes.packed._huggingface.parameters import TaskParameters
+from envelopes.packed._huggingface.task import OFFLINE, Task
 
 # Pillow knows dozens more, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _MAX_PIXELS = 64_000_000
 _MAX_ASPECT_RATIO = 100  # processors scale the short side up, and the long one with it
 _TIFF_BITS, _TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
+_THRESHOLD = 0.5
+_PICTURES_PER_CPU_PASS = 4  # more would outgrow its cache, and keep small requests waiting
+_PICTURES_PER_GPU_PASS = 32
+
+
+class ImageClassifier(Task):
+    auto_class = "AutoModelForImageClassification"
+    input_names = ("image",)
+    _rows_are_independent = True
+
+    def prepare(self, folder: Path) -> None:
+        self._processor = load_processor(folder)
+
+    def pixels(self, picture: Any) -> Any:
+        return self._processor(picture, return_tensors="pt")["pixel_values"]
+
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
+        logits = []
+        count = _PICTURES_PER_CPU_PASS if self.device.type == "cpu" else _PICTURES_PER_GPU_PASS
+        for part in self.in_slices(list(enumerate(inputs["image"])), count):
+            # One at a time: a decoded photograph is hundreds of times the size of the model's input.
+            pixels = [self.pixels(decoded("image", index, element)) for index, element in part]
+            for _, alike in groupby(pixels, key=torch.Tensor.size):  # a processor that does not crop keeps proportions
+                batch = torch.cat(list(alike)).to(self.device, self.model.dtype)
+                logits.append(self.model(batch).logits.float().cpu())
+        return classified(torch.cat(logits), self.model.config)
+
+
+class TimmClassifier(ImageClassifier):
+    def model_config(self, folder: Path) -> Any:
+        """Mends what transformers misreads in the files of a fine-tuned model."""
+        config = super().model_config(folder)
+        (getattr(config, "model_args", None) or {}).pop("num_classes", None)  # it would be passed twice
+        names = json.loads((folder / "config.json").read_bytes()).get("label_names")
+        if isinstance(names, dict):  # its keys would be taken for the names
+            config.id2label = {index: names.get(str(index), f"LABEL_{index}") for index in range(config.num_labels)}
+        return config
+
+    def pixels(self, picture: Any) -> Any:
+        is_grey = self.model.config.pretrained_cfg.get("input_size", [3])[0] == 1
+        return super().pixels(picture.convert("L") if is_grey else picture)
+
+
+class ObjectDetector(Task):
+    auto_class = "AutoModelForObjectDetection"
+    input_names = ("image",)
+    _rows_are_independent = True
+    parameter_names = ("threshold",)
+    gains_from_sharing = False
+
+    def prepare(self, folder: Path) -> None:
+        import transformers
+
+        processor = load_processor(folder)
+        self._pipeline: Any = transformers.pipeline(
+            "object-detection", self.model, image_processor=processor, device=self.device
+        )
+
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
+        threshold = parameters.number("threshold", 0, 1)
+        threshold = _THRESHOLD if threshold is None else threshold
+        # One at a time: pictures in one pass are padded to one size, which moves their boxes.
+        found = [
+            self._pipeline(decoded("image", index, element), threshold=threshold)
+            for ((index, element),) in self.in_slices(list(enumerate(inputs["image"])), 1)
+        ]
+        return {"objects": json_tensor("objects", found, (len(found),))}
 
 
 def load_processor(folder: Path) -> Any:

@@ -14,9 +14,9 @@ import torch
 
 from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import ConfigError, RequestError
+from envelopes.packed._huggingface.encoder import Encoder
 from envelopes.packed._huggingface.parameters import TaskParameters
-from envelopes.packed._huggingface.passes import Passes
-from envelopes.packed._huggingface.text_task import TextTask, paired, whole_texts
+from envelopes.packed._huggingface.text_task import paired, whole_texts
 
 _MAX_WINDOW = 512
 _ANSWER_TOKENS = 30
@@ -29,7 +29,7 @@ class _Span(NamedTuple):
     end: int
 
 
-class QuestionAnswerer(TextTask):
+class QuestionAnswerer(Encoder):
     auto_class = "AutoModelForQuestionAnswering"
     input_names = ("question", "context")
     parameter_names = ("max_answer_len", "handle_impossible_answer")
@@ -42,8 +42,7 @@ class QuestionAnswerer(TextTask):
         if not self.tokenizer.is_fast:
             raise ConfigError("question answering needs a fast tokenizer, which tells where in the text a token lies")
         self.tokenizer.truncation_side = "right"
-        self._passes = Passes(self.model, self.tokenizer, self.max_length)
-        self._passes.choose_padding(self._logits)
+        self.choose_padding(self._logits)
 
     def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
         longest = parameters.whole_number("max_answer_len", 1, self.max_length) or _ANSWER_TOKENS
@@ -53,8 +52,8 @@ class QuestionAnswerer(TextTask):
         )
         step = max(1, _CHARACTERS_PER_ENCODING // (max(map(len, contexts)) + max(map(len, questions))))
         spans: list[_Span] = []
-        for at in range(0, len(questions), step):
-            spans += self._best_spans(questions[at : at + step], contexts[at : at + step], longest, may_decline)
+        for pairs in self.in_slices(list(zip(questions, contexts)), step):
+            spans += self._best_spans([one for one, _ in pairs], [one for _, one in pairs], longest, may_decline)
         return {
             "answer": [context[span.start : span.end] for context, span in zip(contexts, spans)],
             "score": torch.tensor([span.score for span in spans]),
@@ -83,7 +82,7 @@ class QuestionAnswerer(TextTask):
         rows, offsets = windows.pop("overflow_to_sample_mapping"), windows.pop("offset_mapping")
         found: list[list[_Span]] = [[] for _ in questions]
         declined: list[list[_Span]] = [[] for _ in questions]
-        for window, (row, logits) in enumerate(zip(rows, self._passes.run(self._logits, windows))):
+        for window, (row, logits) in enumerate(zip(rows, self.run(self._logits, windows))):
             places = [place for place, sequence in enumerate(windows.sequence_ids(window)) if sequence == 1]
             if not places:
                 raise RequestError("input 'context' holds a text with no tokens")

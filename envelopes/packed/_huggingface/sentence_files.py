@@ -1,19 +1,21 @@
-"""What an embedder does around its transformer, as the files that sentence-transformers saves beside it say.
+"""What sentence-transformers does around a transformer, as the files that it saves beside one say.
 
-Whatever those files ask for and is not done here is refused by name, since leaving it out would give other embeddings.
-A bare encoder has none of the files, and gets the mean of its tokens, as it does in that library.
+A model with none of the files gets that library's defaults: any chat template, and the mean of its tokens.
 """
 
 from __future__ import annotations
 
-import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from envelopes._tensors.errors import ConfigError
-from envelopes.packed._huggingface.pooling import POOLINGS
+import torch
 
-_POOLING_SWITCHES = {
+from envelopes._tensors.errors import ConfigError
+from envelopes.packed._huggingface.saved import ANY, Known, Saved, no_handler_for, read_json
+
+EMBEDDER, CROSS_ENCODER = "SentenceTransformer", "CrossEncoder"
+POOLING_SWITCHES = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -21,16 +23,44 @@ _POOLING_SWITCHES = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-_TEXT_ONLY = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
-# Settings that are supported only when they are empty, or have this value.
-_TRANSFORMER_DEFAULTS = {
-    "transformer_task": "feature-extraction",
-    "modality_config": _TEXT_ONLY,
-    **dict.fromkeys(("processing_kwargs", "config_kwargs", "config_args", "query_expansion")),
+
+
+def _any(names: str) -> Known:
+    return dict.fromkeys(names.split(), ANY)
+
+
+_GENERAL = _any(
+    "__version__ requirements model_type prompts default_prompt_name similarity_fn_name truncate_dim activation_fn "
+    "keep_in_fp32_modules"
+)
+_TRANSFORMER = _any(
+    "max_seq_length do_lower_case modality_config unpad_inputs "
+    "model_args model_kwargs tokenizer_args processor_kwargs config_args config_kwargs"
+)
+# The library drops a saved trust_remote_code. The model's other arguments choose only how it computes.
+_MODEL_ARGUMENTS = _any("trust_remote_code dtype torch_dtype attn_implementation add_pooling_layer")
+_TOKENIZER_ARGUMENTS = _any(
+    "trust_remote_code model_max_length padding_side truncation_side use_fast legacy add_bos_token add_eos_token "
+    "add_prefix_space do_lower_case strip_accents tokenize_chinese_chars split_special_tokens fix_mistral_regex "
+    "clean_up_tokenization_spaces bos_token eos_token pad_token"
+)
+_ON_THE_EMBEDDING = dict.fromkeys(("module_input_name", "module_output_name"), ("sentence_embedding",))
+_STEPS: dict[str, Known] = {
+    "Pooling": {
+        **_any("embedding_dimension word_embedding_dimension pooling_mode include_prompt"),
+        **dict.fromkeys(POOLING_SWITCHES, ANY),
+    },
+    "Dense": {
+        **_any("in_features out_features bias activation_function"),
+        **_ON_THE_EMBEDDING,
+        "use_residual": (False,),
+    },
+    "Normalize": _ON_THE_EMBEDDING,
 }
-_LATER_STEP_DEFAULTS = {
-    **dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding"),
-    "use_residual": False,
+# The library's name for the transformer's task, the model's output that it reads, and its own name for that.
+_CALLS = {
+    EMBEDDER: ("feature-extraction", "last_hidden_state", "token_embeddings"),
+    CROSS_ENCODER: ("sequence-classification", "logits", "scores"),
 }
 
 
@@ -40,91 +70,70 @@ class Step(NamedTuple):
     settings: dict[str, Any]
 
 
-class Embedding(NamedTuple):
-    pooling: list[str]  # keys of `POOLINGS`, whose results are joined in this order
-    later_steps: list[Step]  # each a Dense or a Normalize
-    max_length: int | None
-    lower_case: bool
-    default_prompt: str
-    pools_the_prompt: bool = True
-    truncate_dim: int | None = None
+class SentenceFiles(NamedTuple):
+    steps: tuple[Step, ...] = ()  # those after the transformer
+    general: Mapping[str, Any] = {}
+    tokenizer_arguments: Mapping[str, Any] = {}
+    config_arguments: Mapping[str, Any] = {}
+    lower_case: bool = False
+    message_format: str | None = None  # "flat", "structured" or "auto", if texts go through the chat template
 
 
-def read_embedding(folder: Path) -> Embedding:
-    steps = [_step(folder, module) for module in read_settings(folder / "modules.json", list)]
-    if not steps:
-        return Embedding(["mean"], [], None, False, "")
-    kinds = [step.kind for step in steps]
-    if kinds[:2] != ["Transformer", "Pooling"] or not {*kinds[2:]} <= {"Dense", "Normalize"}:
-        raise _unsupported(f"steps {', '.join(kinds)}")
+def read_sentence_files(saved: Saved, model_type: str) -> SentenceFiles:
+    modules = read_json(saved.folder / "modules.json", list)
+    general = saved.read("config_sentence_transformers.json", _GENERAL) if modules else {}
+    if not modules or general.get("model_type", EMBEDDER) != model_type:
+        if general.get("model_type", EMBEDDER) not in _CALLS:
+            saved.refuse(f"a sentence-transformers {general['model_type']}")
+        if not modules or model_type == CROSS_ENCODER:  # which passes over the files of another kind of model
+            return SentenceFiles(message_format="auto")
     # Early releases named this file after the architecture.
-    files = [folder / "sentence_bert_config.json", *sorted(folder.glob("sentence_*_config.json"))]
-    transformer: dict[str, Any] = next(filter(None, map(read_settings, files)), {})
-    _check_defaults(transformer, _TRANSFORMER_DEFAULTS)
-    for step in steps[2:]:
-        _check_defaults(step.settings, _LATER_STEP_DEFAULTS)
-    general = read_settings(folder / "config_sentence_transformers.json")
-    tokenizer = transformer.get("processor_kwargs") or transformer.get("tokenizer_args") or {}
-    return Embedding(
-        pooling=_pooling_modes(steps[1].settings),
-        later_steps=steps[2:],
-        max_length=tokenizer.get("model_max_length") or transformer.get("max_seq_length"),
-        lower_case=bool(transformer.get("do_lower_case")),
-        default_prompt=read_prompts(folder).get(general.get("default_prompt_name"), ""),
-        pools_the_prompt=steps[1].settings.get("include_prompt", True),
-        truncate_dim=general.get("truncate_dim"),
+    names = ["sentence_bert_config.json", *sorted(path.name for path in saved.folder.glob("sentence_*_config.json"))]
+    name = next((name for name in names if read_json(saved.folder / name)), names[0])
+    task, output, own_output = _CALLS[model_type]
+    settings = saved.read(name, {**_TRANSFORMER, "transformer_task": (task,), "module_output_name": (own_output,)})
+
+    def arguments(old_name: str, new_name: str) -> dict[str, Any]:
+        return dict(settings.get(old_name) or settings.get(new_name) or {})
+
+    saved.checked(arguments("model_args", "model_kwargs"), _MODEL_ARGUMENTS, name)
+    tokenizer = saved.checked(arguments("tokenizer_args", "processor_kwargs"), _TOKENIZER_ARGUMENTS, name)
+    if settings.get("max_seq_length"):
+        tokenizer.setdefault("model_max_length", settings["max_seq_length"])
+    modalities = saved.checked(settings.get("modality_config") or {}, _any("text message"), name)
+    formats = ("flat", "structured", "auto")
+    for call in modalities.values():
+        saved.checked(call, {"method": ("forward",), "method_output_name": (output,), "format": formats}, name)
+    return SentenceFiles(
+        _steps(saved, modules, model_type),
+        general,
+        tokenizer,
+        arguments("config_args", "config_kwargs"),
+        bool(settings.get("do_lower_case")),
+        modalities["message"].get("format", "auto") if "message" in modalities else None,
     )
 
 
-def check_cross_encoder(folder: Path) -> None:
-    """A reranker is served as its transformer alone, on the texts as they come."""
-    kinds = [_step(folder, module).kind for module in read_settings(folder / "modules.json", list)]
-    if kinds[1:]:
-        raise _unsupported(f"steps {', '.join(kinds)}")
-    _check_defaults(read_settings(folder / "config_sentence_transformers.json"), {"default_prompt_name": None})
-    _check_defaults(read_settings(folder / "sentence_bert_config.json"), {"processing_kwargs": None})
+def activation(saved: Saved, path: str) -> Any:
+    """`path` names a class, as in torch.nn.modules.activation.Tanh. None if it is not torch's."""
+    if path.startswith("torch.nn.") and (found := getattr(torch.nn, path.rpartition(".")[2], None)):
+        return found()
+    saved.refuse(f"the activation {path}")
+    return None
 
 
-def read_prompts(folder: Path) -> dict[str, str]:
-    """The library gives every model the names query and document, with no text unless the model has one."""
-    saved = read_settings(folder / "config_sentence_transformers.json").get("prompts") or {}
-    return {"query": "", "document": "", **{name: text or "" for name, text in saved.items()}}
-
-
-def read_settings(path: Path, kind: type = dict) -> Any:
-    """A file that is absent holds no settings."""
-    if not path.exists():
-        return kind()
-    try:
-        document = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ConfigError(f"{path} is not JSON: {error}") from None
-    if not isinstance(document, kind):
-        raise ConfigError(f"{path} is not what save_pretrained writes")
-    return document
-
-
-def _step(folder: Path, module: dict[str, str]) -> Step:
-    own_folder = folder / module["path"]
-    return Step(module["type"].rpartition(".")[2], own_folder, read_settings(own_folder / "config.json"))
-
-
-def _pooling_modes(settings: dict[str, Any]) -> list[str]:
-    modes = settings.get("pooling_mode") or [mode for name, mode in _POOLING_SWITCHES.items() if settings.get(name)]
-    modes = [modes] if isinstance(modes, str) else list(modes)
-    if not modes or not {*modes} <= POOLINGS.keys():
-        raise _unsupported(f"pooling {modes}")
-    return modes
-
-
-def _check_defaults(settings: dict[str, Any], defaults: dict[str, Any]) -> None:
-    for name, default in defaults.items():
-        if settings.get(name) and settings[name] != default:
-            raise _unsupported(f"setting {name}")
-
-
-def _unsupported(what: str) -> ConfigError:
-    return ConfigError(
-        f"pack has no handler for the sentence-transformers {what}; "
-        "serve it with a handler of your own, given with --handler"
+def _steps(saved: Saved, modules: list[dict[str, Any]], model_type: str) -> tuple[Step, ...]:
+    for module in modules:
+        saved.checked(module, _any("idx name path type kwargs"), "modules.json")
+        if not module["type"].startswith("sentence_transformers."):
+            saved.refuse(f"a model with code of its own ({module['type']} in modules.json)")
+    first, *kinds = (module["type"].rpartition(".")[2] for module in modules)
+    fits = kinds[:1] == ["Pooling"] and {*kinds[1:]} <= {"Dense", "Normalize"} if model_type == EMBEDDER else not kinds
+    if first != "Transformer" or not fits:
+        raise ConfigError(no_handler_for(f"the sentence-transformers steps {', '.join([first, *kinds])}"))
+    if modules[0]["path"]:
+        saved.refuse(f"a transformer in the folder {modules[0]['path']}")
+    return tuple(
+        Step(kind, saved.folder / module["path"], saved.read(str(Path(module["path"], "config.json")), _STEPS[kind]))
+        for kind, module in zip(kinds, modules[1:])
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ import torch
 
 from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import ConfigError, RequestError, quote
-from envelopes._worker.tensor_handler import TensorHandler
-from envelopes._worker.unread_parameters import UnreadParameters
 from envelopes.packed._huggingface.parameters import TaskParameters
+from envelopes.packed._huggingface.saved import Saved
+from envelopes.packed._model import PackedModel
 
 OFFLINE: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
@@ -27,19 +26,17 @@ _EXTRA_OF_LIBRARY = {
 _UNUSED_WEIGHTS = re.compile(r"^pooler\.|\.masked_spec_embed$")
 
 
-class Task(TensorHandler):
+class Task(PackedModel):
     auto_class = ""  # the name of the class in transformers that loads the model
     input_names: tuple[str, ...] = ("text",)
     parameter_names: tuple[str, ...] = ()
     gains_from_sharing = True  # if not, a request in a shared call would only wait for the others
 
-    def __init__(self, recipe: Mapping[str, Any]) -> None:
-        self.recipe = recipe
-        self._unread_parameters = UnreadParameters()
-
-    def initialize(self, context: Any) -> None:
-        super().initialize(context)
+    def load(self, context: Any) -> None:
+        super().load(context)
         folder = Path(context.system_properties["model_dir"])
+        self.saved = Saved(folder, self.refuse)
+        self.saved.refuse_own_code()
         try:
             self.model = self._loaded_model(folder)
             self.prepare(folder)
@@ -69,7 +66,6 @@ class Task(TensorHandler):
             if not elements.size:
                 raise RequestError(f"input {name!r} has no elements")
         checked = TaskParameters(parameters, self.parameter_names)
-        self._unread_parameters.log(checked.unknown_names, "this model does not know it")
         with torch.inference_mode():
             return self.answer({name: elements.ravel() for name, elements in inputs.items()}, checked)
 

@@ -18,6 +18,7 @@ class TokenClassifier(TextTask):
     auto_class = "AutoModelForTokenClassification"
     parameter_names = ("aggregation_strategy",)
     gains_from_sharing = False
+    _rows_are_independent = True
 
     def prepare(self, folder: Path) -> None:
         import transformers
@@ -45,7 +46,8 @@ class TokenClassifier(TextTask):
         if not self.tokenizer.is_fast and max(map(len, self.tokenizer(texts)["input_ids"])) > self.max_length:
             raise RequestError(f"input 'text' holds a text of more than {self.max_length} tokens; send it in parts")
         found: list[Any] = [
-            self._pipeline(text, aggregation_strategy=strategy) if self._has_tokens(text) else [] for text in texts
+            self._pipeline(text, aggregation_strategy=strategy) if self._has_tokens(text) else []
+            for (text,) in self.in_slices(texts, 1)
         ]
         return {"entities": json_tensor("entities", found, (len(found),))}
 

@@ -1,0 +1,128 @@
+"""Embeds texts as sentence-transformers does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+from torch.nn.functional import normalize
+
+from envelopes._protocols.notes import PROMPT_TOKENS
+from envelopes._tensors.datatypes import Array
+from envelopes._tensors.errors import ConfigError
+from envelopes.packed._huggingface.encoder import CUTTING_PARAMETERS, PROMPT_PARAMETERS, Encoded, Encoder, Reading
+from envelopes.packed._huggingface.parameters import TaskParameters
+from envelopes.packed._huggingface.saved import no_handler_for, read_json
+from envelopes.packed._huggingface.sentence_files import EMBEDDER, POOLING_SWITCHES, SentenceFiles, Step, activation
+from envelopes.packed._huggingface.text_task import NO_LIMIT
+from envelopes.packed._model import decoded
+
+# Takes vectors of [texts, tokens, width], and ranks of [texts, tokens, 1]. A token's rank is its place in its own text,
+# from 1, or 0 if it is to be left out, as padding is.
+Pooling = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def _weighted_mean(vectors: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return (vectors * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+
+
+def _at(vectors: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    return vectors.take_along_dim(positions.unsqueeze(1), 1).squeeze(1)
+
+
+POOLINGS: dict[str, Pooling] = {
+    "cls": lambda vectors, ranks: _at(vectors, ranks.sign().argmax(1)),
+    "max": lambda vectors, ranks: vectors.masked_fill(ranks == 0, -1e9).amax(1),
+    "mean": lambda vectors, ranks: _weighted_mean(vectors, ranks.sign()),
+    "mean_sqrt_len_tokens": lambda vectors, ranks: _weighted_mean(vectors, ranks.sign()) * ranks.sign().sum(1).sqrt(),
+    "weightedmean": _weighted_mean,
+    "lasttoken": lambda vectors, ranks: _at(vectors * ranks.sign(), ranks.argmax(1)),
+}
+
+
+class TextEmbedder(Encoder):
+    auto_class = "AutoModel"
+    sentence_type = EMBEDDER
+    parameter_names = ("truncate_dim", "normalize_embeddings", *PROMPT_PARAMETERS, *CUTTING_PARAMETERS)
+
+    def model_class(self, folder: Path) -> Any:
+        import transformers
+
+        # Half of an encoder-decoder, such as T5EncoderModel. AutoModel would build the decoder too.
+        (architecture, *_) = read_json(folder / "config.json").get("architectures") or [""]
+        return getattr(transformers, architecture if architecture.endswith("T5EncoderModel") else self.auto_class)
+
+    def prepare(self, folder: Path) -> None:
+        super().prepare(folder)
+        self.prompts = {"query": "", "document": "", **self.prompts}  # the library gives every model these names
+        pooling = self.files.steps[0].settings if self.files.steps else {}
+        modes = pooling.get("pooling_mode") or [mode for name, mode in POOLING_SWITCHES.items() if pooling.get(name)]
+        self._modes = [modes] if isinstance(modes, str) else modes or ["mean"]
+        if not {*self._modes} <= POOLINGS.keys():
+            raise ConfigError(no_handler_for(f"the sentence-transformers pooling {modes}"))
+        self._pools_the_prompt = pooling.get("include_prompt", True) or self.message_format
+        self._later_steps = [self._dense(step) if step.kind == "Dense" else normalize for step in self.files.steps[1:]]
+        self.choose_padding(self._pooled)
+        with torch.inference_mode():
+            self._width = self._embedded(["a"], Reading())[0].shape[1]
+
+    def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
+        width = parameters.whole_number("truncate_dim", 1, self._width) or self.files.general.get("truncate_dim")
+        to_length_one = parameters.switch("normalize_embeddings")
+        embeddings, counts = self._embedded(decoded("text", inputs["text"]), self.reading(parameters))
+        embeddings = embeddings[:, :width]
+        return {"embedding": normalize(embeddings) if to_length_one else embeddings.contiguous(), PROMPT_TOKENS: counts}
+
+    def _embedded(self, texts: list[str], reading: Reading) -> tuple[torch.Tensor, list[int]]:
+        left_out = 0
+        if reading.prompt and not self._pools_the_prompt:  # the model reads its prompt, but pools only the rest
+            (ids,) = self.encode([[reading.prompt]], Reading())["input_ids"]
+            left_out = len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
+        embeddings, counts = self.run_texts(partial(self._pooled, left_out=left_out), [texts], reading)
+        for step in self._later_steps:
+            embeddings = step(embeddings)
+        return embeddings, counts
+
+    def _pooled(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor, left_out: int = 0) -> torch.Tensor:
+        vectors = self.model(**tokens).last_hidden_state.float()
+        ranks = mask.cumsum(1) * mask
+        ranks = (ranks * (ranks > left_out)).unsqueeze(2).float()
+        return torch.cat([POOLINGS[name](vectors, ranks) for name in self._modes], 1)
+
+    def _dense(self, step: Step) -> Callable[[torch.Tensor], torch.Tensor]:
+        from safetensors.torch import load_file
+
+        settings, file, pickled = step.settings, step.folder / "model.safetensors", step.folder / "pytorch_model.bin"
+        linear = torch.nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
+        weights = load_file(file) if file.exists() else torch.load(pickled, "cpu", weights_only=True)
+        torch.nn.ModuleDict({"linear": linear}).load_state_dict(weights)
+        after = activation(self.saved, settings.get("activation_function", "torch.nn.Tanh")) or torch.nn.Tanh()
+        return torch.nn.Sequential(linear, after).requires_grad_(False).eval()
+
+
+class RecipeEmbedder(TextEmbedder):
+    """Serves the first archives, whose recipe spells out the embedding.
+
+    It strips each text, ignores a saved `truncate_dim`, and never reads past its tokenizer's length. People have stored
+    these vectors, and new ones must go on matching them.
+    """
+
+    @cached_property
+    def files(self) -> SentenceFiles:
+        recipe, folder = self.recipe, self.saved.folder
+        steps = Step("Pooling", folder, {"pooling_mode": recipe["pooling"]}), Step("Normalize", folder, {})
+        prompts = read_json(folder / "config_sentence_transformers.json").get("prompts") or {}
+        general = {"prompts": {**prompts, "default": recipe["prompt"]}, "default_prompt_name": "default"}
+        return SentenceFiles(steps if recipe["normalize"] else steps[:1], general)
+
+    def token_limit(self) -> int:
+        limit = self.least_limit(self.recipe["max_tokens"] or 0)
+        return limit if limit < NO_LIMIT else 512
+
+    def encode(self, columns: Sequence[Sequence[str]], reading: Reading) -> Encoded:
+        texts = [(reading.prompt + text).strip() for text in columns[0]]
+        texts = [text.lower() for text in texts] if self.recipe["lower_case"] else texts
+        return super().encode([texts], reading._replace(prompt=""))
