@@ -85,8 +85,9 @@ def test_transcriptions(sdk):
 
     assert transcribe(language="no").text == "RIFF {'language': 'no'}"
     assert transcribe(response_format="text") == [*transcribe(stream=True)][-1].text == "RIFF {}"
-    with pytest.raises(openai.BadRequestError, match="response_format"):
-        transcribe(response_format="srt")
+    assert transcribe(response_format="srt") == "1\n00:00:00,000 --> 00:00:01,500\nRIFF\n\n"
+    timed = transcribe(response_format="verbose_json", timestamp_granularities=["word", "segment"])
+    assert (timed.duration, timed.segments[0].end, timed.words[0].word) == (2, 1.5, "RIFF")
 
 
 @pytest.mark.parametrize("client", [cohere.Client, cohere.ClientV2])
@@ -145,13 +146,11 @@ def test_a_slow_reader_holds_back_its_own_stream_and_no_other_call_of_an_async_w
 
 
 def test_the_manuals_examples(text_server, capsys):
-    for code in blocks("docs/text.md", "python"):
-        exec(code.replace("http://127.0.0.1:8080", text_server.url), {})
-    assert capsys.readouterr().out.endswith("CAPITAL OF FRANCE? 0\nONCE UPON A TIME ")
+    exec("\n".join(blocks("docs/text.md", "python")).replace("http://127.0.0.1:8080", text_server.url), {})
+    assert capsys.readouterr().out.endswith("CAPITAL OF FRANCE? 0\n[b'ONCE UPON A TIME ']\nONCE UPON A TIME ")
 
 
-def test_json_that_inflates_past_the_routes_limit_is_not_parsed(tmp_path):
+def test_json_that_inflates_past_the_routes_limit_is_not_parsed(text_server):
     body = gzip.compress(b'{"model": "absent", "input": [%b1]}' % (b"1," * (9 << 20)))
-    with gateway(tmp_path, wait="/v2/health/live") as running:
-        response = requests.post(f"{running.url}/v1/embeddings", body, headers={"Content-Encoding": "gzip"}, timeout=60)
+    response = post(text_server, "/v1/embeddings", data=body, headers={"Content-Encoding": "gzip"})
     assert (response.status_code, "fewer texts" in response.json()["error"]["message"]) == (413, True)

@@ -1,6 +1,7 @@
 """The text dialects in this process. tests/gateway has them with their real clients."""
 
 import base64
+import json
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support.handlers.text_models import Embedder, Generator, Reranker, Transcri
 from support.manual import blocks
 from support.wire import data, entry, events, form, outputs, per_row, predicting, v2
 
+from envelopes import TensorHandler
 from envelopes.testing import LocalModel, message
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -181,19 +183,40 @@ def test_a_row_handler_with_a_schema_speaks_them_too():
     assert data(model.send(v2(entry("text", ["a"], datatype="BYTES")))) == ["A"]
 
 
-def test_transcriptions():
-    def transcribe(**fields):
-        sent = [("file", "audio/wav", b"RIFF"), *((name, "", value.encode()) for name, value in fields.items())]
-        return form(LocalModel(Transcriber), sent, {"envelopes-dialect": "openai-transcriptions"})
+def transcribe(handler=Transcriber, **fields):
+    sent = [("file", "audio/wav", b"RIFF"), *((name, "", value.encode()) for name, value in fields.items())]
+    return form(LocalModel(handler), sent, {"envelopes-dialect": "openai-transcriptions"})
 
+
+def test_transcriptions():
     assert transcribe(model="m", language="no", temperature="0").json() == {"text": "RIFF {'language': 'no'}"}
     assert transcribe(response_format="text", prompt="12").body == b"RIFF {'prompt': '12'}"
     assert [one["type"] for one in events(transcribe(stream="true"))] == [
         "transcript.text.delta",
         "transcript.text.done",
     ]
-    assert "response_format" in said(transcribe(response_format="srt"))
-    assert "timestamp_granularities" in said(transcribe(**{"timestamp_granularities[]": "word"}))
+    assert "response_format" in said(transcribe(response_format="diarized_json"))
+    assert "needs the response_format" in said(transcribe(**{"timestamp_granularities[]": "word"}))
+    assert "'char'" in said(transcribe(response_format="verbose_json", timestamp_granularities="char"))
+    assert "a stream has no timestamps" in said(transcribe(response_format="vtt", stream="true"))
+
+
+def test_a_model_without_timestamps_gives_verbose_json_but_no_subtitles():
+    class Plain(TensorHandler):
+        def predict(self, inputs):
+            return {"text": ["hi"]}
+
+    assert transcribe(Plain, response_format="verbose_json").json() == {"task": "transcribe", "text": "hi"}
+    assert "no segment timestamps" in said(transcribe(Plain, response_format="srt"))
+    assert "no word" in said(transcribe(Plain, response_format="verbose_json", timestamp_granularities="word"))
+
+
+def test_a_subtitles_text_stays_text():
+    segments = [{"start": 0, "end": 1, "text": " "}, {"start": 59.9996, "end": 3723.5, "text": " <b>\n\n--> é"}]
+    handler = predicting(lambda *_: {"text": [""], "envelopes.transcript": [json.dumps({"segments": segments})]})
+    srt, vtt = (transcribe(handler, response_format=format).body.decode() for format in ("srt", "vtt"))
+    assert srt == "1\n00:01:00,000 --> 01:02:03,500\n<b> -> é\n\n"
+    assert vtt == "WEBVTT\n\n00:01:00.000 --> 01:02:03.500\n&lt;b&gt; --&gt; é\n\n"
 
 
 def test_the_manuals_own_text_model():

@@ -16,12 +16,15 @@ from envelopes._tensors.limits import check_row_count
 from envelopes._tensors.messages import Message, Request
 from envelopes._tensors.tensor import Tensor
 
-_HARMLESS = ("user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
+_HARMLESS = (
+    *("user", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
 _IDLE: dict[str, tuple[Any, ...]] = {
     **{"n": (1,), "best_of": (1,), "echo": (False,), "suffix": ("",), "store": (False,)},
     **{"logprobs": (False,), "top_logprobs": (0,), "logit_bias": ({},)},
     **{"tools": ([],), "tool_choice": ("none", "auto"), "functions": ([],), "function_call": ("none", "auto")},
-    **{"response_format": ({"type": "text"},), "modalities": (["text"],)},
+    **{"response_format": ({"type": "text"},), "modalities": (["text"],), "verbosity": ("medium",)},
 }
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
@@ -60,12 +63,15 @@ def _parameters(fields: Fields) -> dict[str, Any]:
         "temperature": fields.number("temperature", 0, 2),
         "top_p": fields.number("top_p", 0, 1),
         "seed": fields.whole_number("seed", None),
-        "stop": fields.strings("stop") or None,
+        "stop": [stop for stop in fields.strings("stop") or () if stop] or None,
         "presence_penalty": fields.number("presence_penalty", -2, 2) or None,
         "frequency_penalty": fields.number("frequency_penalty", -2, 2) or None,
         # vLLM's, which OpenAI's client sends as `extra_body`
         "top_k": fields.whole_number("top_k", None),
+        "min_p": fields.number("min_p", 0, 1),
+        "min_tokens": fields.whole_number("min_tokens", 0),
         "repetition_penalty": fields.number("repetition_penalty", 0, 100),
+        "num_beams": fields.whole_number("num_beams"),  # transformers'
     }
     fields.refuse_the_rest(_HARMLESS, _IDLE)
     return parameters
@@ -77,7 +83,7 @@ def _message(sent: Any, prefix: str) -> dict[str, str]:
     if role not in _ROLES:
         raise RequestError(f"{prefix}role {quote(role)} is not supported; use system, user or assistant")
     # An earlier answer, sent back as the client gave it, has such keys.
-    fields.refuse_the_rest(idle={"tool_calls": ([],), "annotations": ([],)})
+    fields.refuse_the_rest(idle={"tool_calls": ([],), "annotations": ([],), "refusal": ("",)})
     if type(content) is list:
         content = "\n".join(_text_part(part, f"{prefix}content[{index}].") for index, part in enumerate(content))
     if type(content) is not str:
@@ -101,7 +107,7 @@ class _Generation(StreamableAnswer):
         super().__init__(rows, bool(fields.switch("stream")))
         options = Fields(fields.take("stream_options") or {}, "stream_options.")
         self._streams_usage = bool(options.switch("include_usage"))
-        options.refuse_the_rest(harmless=("include_obfuscation",))
+        options.refuse_the_rest(harmless=("include_obfuscation",), idle={"continuous_usage_stats": (False,)})
         name = fields.string("model") or model.name
         self._head = {"id": self.id_prefix + request_id, "created": int(time.time()), "model": name}
 

@@ -5,132 +5,196 @@ Each text runs by itself, so that its answer depends on no other.
 
 from __future__ import annotations
 
+import json
 import queue
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from typing import Any, Callable, NamedTuple
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Callable
 
 import torch
 
 from envelopes._protocols.notes import COMPLETION_TOKENS, FINISH_REASON, PROMPT_TOKENS
 from envelopes._tensors.datatypes import Array
-from envelopes._tensors.errors import RequestError
-from envelopes.packed._huggingface import chat, penalties, sampling
+from envelopes._tensors.errors import RequestError, quote
+from envelopes.packed._huggingface import generation_settings
 from envelopes.packed._huggingface.continuation import Continuation
 from envelopes.packed._huggingface.parameters import TaskParameters
-from envelopes.packed._huggingface.penalties import Penalties
-from envelopes.packed._huggingface.sampling import Sampler, Sampling
 from envelopes.packed._huggingface.text_task import TextTask
 
-_NEW_TOKENS, _NEW_CHAT_TOKENS = 64, 512  # where a request does not say
-_LEAST_TOKEN_LIMIT = 1024  # a request may ask for this many, even of a model with a shorter context
+_NEW_TOKENS = 256  # transformers' pipeline's, where neither the request nor the model says
+_LONGEST_WITHOUT_POSITIONS = 8192  # attention's memory grows as the square of this
 _MAX_STOPS, _MAX_STOP_CHARACTERS = 16, 256
-# A model's generation_config.json may ask for beams or another search. Each token is chosen once here, and for good.
-_ONE_TOKEN_AT_A_TIME = {
-    **{"do_sample": False, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1},
-    **dict.fromkeys(("penalty_alpha", "dola_layers", "prompt_lookup_num_tokens", "max_time", "stop_strings")),
+_PENALTIES = ("frequency_penalty", "presence_penalty")
+# What OpenAI, vLLM, TGI and TensorRT-LLM call the same things.
+_SYNONYMS = {
+    **{"max_new_tokens": "max_tokens", "min_tokens": "min_new_tokens", "stop_sequences": "stop", "stop_words": "stop"},
+    **{"random_seed": "seed", "beam_width": "num_beams"},
 }
-# It may also set these rules, which a request cannot set, but may switch off with 0 under any of these names.
-_SAVED_RULES = {
-    **dict.fromkeys(("min_length", "min_new_tokens", "min_tokens"), ("min_length", "min_new_tokens")),
-    "no_repeat_ngram_size": ("no_repeat_ngram_size",),
-}
+_SENT_EMPTY = ("stop", "stop_words", "stop_sequences", "bad_words", "stop_token_ids", "logit_bias")
 
 
-class _Prompt(NamedTuple):
+@dataclass
+class _Prompt:
     ids: list[int]
-    most_new_tokens: int
-    sampling: Sampling | None
-    penalties: Penalties
-    rules_off: list[str]
-    continuation: Continuation
+    arguments: dict[str, Any]  # for `generate`
+    seed: int | None
+    penalties: list[float]
+    new_continuation: Callable[[], Continuation]
+    is_complete: bool = False  # the model ended the answer, or a stop string did
+
+    def __post_init__(self) -> None:
+        self.continuation = self.new_continuation()
 
 
 class TextGenerator(TextTask):
     auto_class = "AutoModelForCausalLM"
-    parameter_names = (
-        *("max_tokens", "max_new_tokens", "stop", "add_special_tokens"),
-        *sampling.PARAMETER_NAMES,
-        *penalties.PARAMETER_NAMES,
-    )
+    parameter_names = ("max_tokens", "stop", "add_special_tokens", *_PENALTIES, *generation_settings.PARAMETER_NAMES)
     gains_from_sharing = False
 
+    def prepare(self, folder: Path) -> None:
+        import transformers
+
+        super().prepare(folder)
+        self._settings = saved = generation_settings.followed(self, generation_settings.OF_TEXT)
+        if any(getattr(self.tokenizer, name, None) for name in ("response_template", "response_schema")):
+            self.saved.refuse("a tokenizer that parses the model's answers (response_template)")
+        self._end_ids = [saved.eos_token_id] if isinstance(saved.eos_token_id, int) else saved.eos_token_id or []
+        self._own_stops = saved.stop_strings and transformers.StopStringCriteria(self.tokenizer, saved.stop_strings)
+
+    def token_limit(self) -> int:
+        return self._positions("max_encoder_position_embeddings")
+
+    def _positions(self, *own_names: str) -> int:
+        """A tokenizer's length is no limit: transformers only warns of it."""
+        config = self.model.config
+        for one in (config, config.get_text_config()):
+            for name in (*own_names, "max_position_embeddings", "max_seq_len"):
+                if (positions := getattr(one, name, None) or 0) > 0:
+                    return int(positions)
+        stated = self.tokenizer.model_max_length  # 1e30 if it has none
+        return int(stated) if _LONGEST_WITHOUT_POSITIONS < stated < 1 << 30 else _LONGEST_WITHOUT_POSITIONS
+
     def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> str:
-        return chat.prompt_for(self.tokenizer, messages, self.max_length)
+        from jinja2 import TemplateError
+
+        if not self.tokenizer.chat_template:
+            raise RequestError("this model has no chat template, so it takes a plain prompt and not messages")
+        if len(messages) > self.max_length:
+            raise RequestError(f"there are {len(messages):,} messages; the model takes {self.max_length:,} tokens")
+        try:
+            return str(self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
+        except TemplateError as error:  # how a template refuses, say, roles that do not alternate
+            raise RequestError(f"the messages do not fit the model's chat template: {error!s:.200}") from None
+
+    def predict(self, inputs: dict[str, Array], parameters: dict[str, Any]) -> Any:
+        return super().predict(inputs, _under_our_names(parameters))
 
     def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> Iterator[dict[str, Any]]:
         return self._streamed(self._prompts(inputs, parameters))  # every prompt is checked before the first piece
 
     def _prompts(self, inputs: dict[str, Array], parameters: TaskParameters) -> list[_Prompt]:
-        is_chat = parameters.switch("add_special_tokens") is False  # a chat template has written them already
-        wanted = self._wanted_tokens(parameters) or (_NEW_CHAT_TOKENS if is_chat else _NEW_TOKENS)
-        rules_off = [rule for name, rules in _SAVED_RULES.items() if name in parameters for rule in rules]
-        how = Sampling.asked_for(parameters), Penalties.asked_for(parameters), rules_off
+        adds_tokens = parameters.switch("add_special_tokens") is not False  # a chat template has written them already
+        is_chat = not adds_tokens and bool(self.tokenizer.chat_template)
+        continues = not is_chat and not self.model.config.is_encoder_decoder
+        prefix = (continues and getattr(self.model.config, "prefix", None)) or ""
+        arguments, seed = generation_settings.asked_for(parameters), generation_settings.seed_of(parameters)
+        penalties = [parameters.number(name, -2, 2) or 0 for name in _PENALTIES]
         stops = parameters.texts("stop", _MAX_STOPS, _MAX_STOP_CHARACTERS)
+        wanted = parameters.whole_number("max_tokens", 1, 2**63)
+        longest = self.max_length - (not self.model.config.is_encoder_decoder)
         prompts = []
         for index, text in enumerate(self.starts_of(inputs, "text")):
-            ids = self.tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"]
-            if not 0 < len(ids) < self.max_length:
+            ids = self.tokenizer(prefix + text, add_special_tokens=adds_tokens, verbose=False)["input_ids"]
+            if not 0 < len(ids) <= longest:
                 raise RequestError(
                     f"input 'text': element {index} has {'too many' if ids else 'no'} tokens; "
-                    f"the model's context takes a prompt of 1 to {self.max_length - 1}"
+                    f"the model's context takes a prompt of 1 to {longest:,}"
                 )
-            room = self.max_length - (0 if self.model.config.is_encoder_decoder else len(ids))
-            prompts.append(_Prompt(ids, min(wanted, room), *how, Continuation(self.tokenizer, stops)))
+            length = {"max_new_tokens": self._new_tokens(wanted, len(ids), is_chat), "max_length": None}
+            continuation = partial(Continuation, self.tokenizer, stops, continues and bool(prefix + text))
+            prompts.append(_Prompt(ids, arguments | length, seed, penalties, continuation))
         return prompts
 
-    def _wanted_tokens(self, parameters: TaskParameters) -> int | None:
-        """transformers and OpenAI have different names for it."""
-        most = max(self.max_length, _LEAST_TOKEN_LIMIT)
-        given = {parameters.whole_number(name, 1, most) for name in ("max_new_tokens", "max_tokens")} - {None}
-        if len(given) > 1:
-            raise RequestError("the parameters max_new_tokens and max_tokens differ; give one of them")
-        return given.pop() if given else None
+    def _new_tokens(self, wanted: int | None, prompt_length: int, is_chat: bool) -> int:
+        used, context = prompt_length, self.max_length
+        if self.model.config.is_encoder_decoder:
+            used, context = 1, self._positions("max_decoder_position_embeddings")
+        saved_length = self._settings.to_diff_dict().get("max_length") or 0  # transformers 4 fills in a default
+        saved = self._settings.max_new_tokens or max(saved_length - used, 0)
+        return min(wanted or saved or _NEW_TOKENS * (1 + is_chat), context - used)
 
-    def _generate(self, prompt: _Prompt, after_token: Callable[[], bool]) -> None:
-        """Fills the prompt's continuation, for as long as `after_token` says to go on."""
+    def _generate(self, prompt: _Prompt, goes_on: Callable[[], bool]) -> None:
+        """Fills the prompt's continuation. `goes_on` is asked after each token."""
         import transformers
 
         continuation, has_ended = prompt.continuation, False
+        start = 1 if self.model.config.is_encoder_decoder else len(prompt.ids)
 
-        def ends(input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        def take_token(ids: torch.Tensor, scores: Any = None, **_: Any) -> torch.Tensor:
             nonlocal has_ended
             if not has_ended:  # on some devices transformers runs a step ahead of its stopping criteria
-                continuation.add(int(input_ids[0, -1]))
-                has_ended = continuation.met_stop or continuation.ids[-1] in self._end_ids() or not after_token()
-            return torch.tensor([has_ended], device=input_ids.device)
+                continuation.add(int(ids[0, -1]))
+                # BART and its kin are made to write their end token when they run out of room.
+                is_full = len(continuation.ids) == prompt.arguments["max_new_tokens"]
+                is_end = continuation.ids[-1] in self._end_ids
+                is_forced = is_full and self._settings.forced_eos_token_id is not None
+                prompt.is_complete = continuation.met_stop or (is_end and not is_forced) or meets_own_stop(ids)[0]
+                has_ended = not goes_on() or prompt.is_complete
+            return torch.tensor([has_ended], device=ids.device)
 
-        def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            scores = prompt.penalties.applied(continuation.ids, scores)
-            return sampler(input_ids, scores) if sampler else scores
+        def meets_own_stop(rows: torch.Tensor) -> list[bool]:
+            return self._own_stops(rows, None).tolist() if self._own_stops else [False] * len(rows)
 
-        sampler = Sampler(prompt.sampling) if prompt.sampling else None
-        repetition = {"repetition_penalty": prompt.penalties.repetition} if prompt.penalties.repetition else {}
-        ids = torch.tensor([prompt.ids], device=self.device)
-        with torch.inference_mode():
-            self.model.generate(
+        def ends_beams(rows: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+            ends, is_wanted = meets_own_stop(rows), goes_on()
+            for index, ids in enumerate(rows[:, start:].tolist()):
+                beam = prompt.new_continuation()
+                beam.add(*ids)
+                ends[index] |= beam.met_stop or not is_wanted
+            return torch.tensor(ends, device=rows.device)
+
+        def penalize(rows: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            """As OpenAI does: for each time that the answer already holds a token, and once if it does at all."""
+            written, (frequency, presence) = rows[:, start:], prompt.penalties
+            counts = torch.zeros_like(scores).scatter_add(1, written, torch.ones_like(written, dtype=scores.dtype))
+            return scores - frequency * counts - presence * (counts > 0)
+
+        has_beams = (prompt.arguments.get("num_beams") or self._settings.num_beams or 1) > 1
+        with generation_settings.seeded(prompt.seed):
+            ids = torch.tensor([prompt.ids], device=self.device)
+            found = self.model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
-                max_new_tokens=prompt.most_new_tokens,
-                max_length=None,  # or a model that has one logs a warning for each request
-                logits_processor=transformers.LogitsProcessorList([choose]),
-                stopping_criteria=transformers.StoppingCriteriaList([ends]),
-                **_ONE_TOKEN_AT_A_TIME,
-                **repetition,
-                **dict.fromkeys(prompt.rules_off, 0),
+                logits_processor=transformers.LogitsProcessorList([penalize] if any(prompt.penalties) else []),
+                stopping_criteria=transformers.StoppingCriteriaList([ends_beams if has_beams else take_token]),
+                stop_strings=None,
+                **prompt.arguments,
             )
+            if has_beams:  # no token is certain until the search is over
+                for end in range(start, found.shape[1]):
+                    take_token(found[:, : end + 1])
         continuation.finish()
 
     def _streamed(self, prompts: list[_Prompt]) -> Iterator[dict[str, Any]]:
         """The texts in turn. Each piece has a row for every text, so that a piece's place says whose it is."""
+        counts = {PROMPT_TOKENS: [len(prompt.ids) for prompt in prompts]}
         for row, prompt in enumerate(prompts):
             with closing(self._pieces(prompt)) as pieces:
                 for piece in pieces:
-                    yield {"generated_text": [piece if other == row else "" for other in range(len(prompts))]}
-        rests = [prompt.continuation.take_piece(is_last=True) for prompt in prompts]
-        yield {"generated_text": rests, **self._notes(prompts)}
+                    texts = [piece if other == row else "" for other in range(len(prompts))]
+                    # A note is sent to nobody, but gives the worker its turn to see whether the caller has left.
+                    yield {"generated_text": texts} if piece else counts
+        yield {
+            "generated_text": [prompt.continuation.take_piece(is_last=True) for prompt in prompts],
+            COMPLETION_TOKENS: [len(prompt.continuation.ids) for prompt in prompts],
+            FINISH_REASON: ["stop" if prompt.is_complete else "length" for prompt in prompts],
+            **counts,
+        }
 
     def _pieces(self, prompt: _Prompt) -> Generator[str, None, None]:
         """`generate` cannot be paused, so it runs in a thread, which stops at its next token when this is closed."""
@@ -138,8 +202,7 @@ class TextGenerator(TextTask):
         is_closed = threading.Event()
 
         def pass_on() -> bool:
-            if piece := prompt.continuation.take_piece(is_last=False):
-                pieces.put(piece)
+            pieces.put(prompt.continuation.take_piece(is_last=False))
             return not is_closed.is_set()
 
         with ThreadPoolExecutor(1) as thread:
@@ -151,23 +214,23 @@ class TextGenerator(TextTask):
                 is_closed.set()
             work.result()
 
-    def _notes(self, prompts: list[_Prompt]) -> dict[str, Any]:
-        return {
-            PROMPT_TOKENS: [len(prompt.ids) for prompt in prompts],
-            COMPLETION_TOKENS: [len(prompt.continuation.ids) for prompt in prompts],
-            FINISH_REASON: [self._finish_reason(prompt) for prompt in prompts],
-        }
-
-    def _finish_reason(self, prompt: _Prompt) -> str:
-        ids = prompt.continuation.ids
-        # BART and its kin are made to write their end token when they run out of room.
-        is_forced = self.model.generation_config.forced_eos_token_id is not None and len(ids) == prompt.most_new_tokens
-        return "stop" if prompt.continuation.met_stop or (ids[-1] in self._end_ids() and not is_forced) else "length"
-
-    def _end_ids(self) -> list[int]:
-        ids = self.model.generation_config.eos_token_id
-        return [ids] if isinstance(ids, int) else list(ids or ())
-
 
 class TextTransformer(TextGenerator):
     auto_class = "AutoModelForSeq2SeqLM"
+
+
+def _under_our_names(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Triton's vLLM backend takes its parameters in `sampling_parameters`, as an object or as JSON in a string."""
+    given = dict(parameters)
+    nested = given.pop("sampling_parameters", None) or {}
+    with suppress(TypeError, ValueError, RecursionError):
+        nested = json.loads(nested)
+    if type(nested) is not dict:
+        raise RequestError(f"parameter sampling_parameters must be a JSON object, not {quote(nested)}")
+    found: dict[str, Any] = {}
+    for name, value in (*given.items(), *nested.items()):
+        if value is None or (name in _SENT_EMPTY and value in ("", [], [""], {})):
+            continue
+        if found.setdefault(ours := _SYNONYMS.get(name, name), value) != value:
+            raise RequestError(f"parameter {quote(ours)} is given twice, and the values differ; give one of them")
+    return found

@@ -1,5 +1,6 @@
 """Toy models for the text dialects, whose tokens are words."""
 
+import json
 from itertools import zip_longest
 
 import numpy as np
@@ -68,7 +69,10 @@ class Transcriber(TensorHandler):
     schema = schema(["audio"], text="BYTES")
 
     def predict(self, inputs, parameters):
-        return {"text": [f"{audio.decode()} {parameters}" for audio in inputs["audio"]]}
+        texts = [audio.decode() for audio in inputs["audio"]]
+        parts = [[{"start": 0, "end": 1.5, "text": text, "word": text}] for text in texts]
+        details = [json.dumps({"duration": 2, "segments": part, "words": part}) for part in parts]
+        return {"text": [f"{text} {parameters}" for text in texts], "envelopes.transcript": details}
 
 
 embedder, reranker, generator, transcriber = map(envelopes.wrap, (Embedder, Reranker, Generator, Transcriber))
