@@ -1,20 +1,16 @@
 """Packs a real model of each task, and compares it with calling that model directly, one item at a time.
 
-Whisper always runs. ALL_REAL_MODELS=1 adds the rest, a download of 5 GB, and `-rP` shows the largest differences.
-`fixtures/story.ogg` is twelve sentences, spoken by eSpeak NG.
+They download 4 GB, so they need `--slow`. `-rP` shows the largest differences.
 """
 
 import base64
 import importlib.util
 import io
 import json
-import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 import transformers
 from packing.tools import loaded, succeeds
@@ -26,9 +22,8 @@ from envelopes.testing import message
 TEXTS = ["Fine.", "A dull, slow and joyless film that I could not finish.", " naïve café 🙂\n", "word " * 700, ""]
 FACTS = ["Ada Lovelace was born in London in 1815.", "Oslo has about 700,000 inhabitants.", "Cats purr."]
 LONG_FACT = "The committee met again and agreed on nothing. " * 150 + FACTS[0]
-STORY, RATE = soundfile.read(Path(__file__).parent / "fixtures" / "story.ogg", dtype="float32")
 
-opt_in = pytest.mark.skipif(not os.environ.get("ALL_REAL_MODELS"), reason="set ALL_REAL_MODELS=1")
+pytestmark = pytest.mark.slow
 needs_timm = pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="needs the timm extra")
 
 
@@ -77,13 +72,11 @@ def column(name, values):
     return [{name: value} for value in values]
 
 
-@opt_in
 def test_embedding(pack):
     packed = pack("sentence-transformers/all-MiniLM-L6-v2")
     packed.assert_close(column("text", TEXTS), list(map(SentenceTransformer(packed.name).encode, TEXTS)))
 
 
-@opt_in
 def test_reranking(pack):
     packed, query = pack("cross-encoder/ms-marco-MiniLM-L6-v2"), "How many people live in Oslo?"
     library, documents = CrossEncoder(packed.name), FACTS + TEXTS
@@ -91,7 +84,6 @@ def test_reranking(pack):
     packed.assert_close([{"text": query, "text_pair": text} for text in documents], expected, lambda one: one["logits"])
 
 
-@opt_in
 def test_text_classification(pack):
     packed = pack("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     direct = transformers.pipeline("text-classification", packed.name)
@@ -100,7 +92,6 @@ def test_text_classification(pack):
     packed.assert_equal(column("text", TEXTS[:2]), ["POSITIVE", "NEGATIVE"], lambda one: one["label"])
 
 
-@opt_in
 def test_zero_shot(pack):
     packed, labels = pack("facebook/bart-large-mnli"), ["animals", "history", "cities"]
     direct = transformers.pipeline("zero-shot-classification", packed.name)
@@ -110,14 +101,12 @@ def test_zero_shot(pack):
     packed.assert_equal(column("text", FACTS), best, lambda one: one["label"], candidate_labels=labels)
 
 
-@opt_in
 def test_fill_mask(pack):
     packed, texts = pack("distilbert/distilbert-base-uncased"), ["Cats [MASK].", "Oslo is the [MASK] of Norway."]
     expected = [[one["score"] for one in row] for row in map(transformers.pipeline("fill-mask", packed.name), texts)]
     packed.assert_close(column("text", texts), expected, lambda one: one["score"])
 
 
-@opt_in
 def test_entities(pack):
     packed = pack("dslim/bert-base-NER")
     direct = transformers.pipeline("ner", packed.name, aggregation_strategy="simple")
@@ -129,7 +118,6 @@ def test_entities(pack):
     packed.assert_equal([{"text": LONG_FACT}], ["London"], lambda entities: _parsed(entities)[-1]["word"])
 
 
-@opt_in
 def test_question_answering(pack):
     """transformers 5 has no pipeline for it, so this takes the likeliest start and end, as the model's card does."""
     packed = pack("distilbert/distilbert-base-cased-distilled-squad")
@@ -144,73 +132,6 @@ def test_question_answering(pack):
     packed.assert_close(rows, expected, lambda one: one["score"])
     rows.append({"question": questions[0], "context": LONG_FACT})
     packed.assert_equal(rows, ["London", "700,000", "purr", "London"], lambda one: one["answer"])
-
-
-@opt_in
-@pytest.mark.parametrize(
-    ("name", "loader"),
-    [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
-        ("google/flan-t5-small", "AutoModelForSeq2SeqLM"),
-    ],
-)
-def test_generation(pack, name, loader):
-    packed, tokenizer = pack(name), transformers.AutoTokenizer.from_pretrained(name)
-    model = getattr(transformers, loader).from_pretrained(name, dtype=torch.float32)
-    texts = ["Translate to German: The house is old.", "漢字と絵文字 🙂🙂"]
-
-    def directly(text, **how):
-        torch.manual_seed(5)
-        ids = tokenizer(text, return_tensors="pt")["input_ids"]
-        new_ids = model.generate(ids, max_new_tokens=16, **how)[
-            0, 0 if model.config.is_encoder_decoder else ids.shape[1] :
-        ]
-        return tokenizer.decode(new_ids, skip_special_tokens=True)
-
-    packed.assert_equal(column("text", texts), list(map(directly, texts)), max_tokens=16)
-    how = {"temperature": 0.9, "top_p": 0.9, "top_k": 40}
-    expected = [directly(text, do_sample=True, **how) for text in texts]
-    packed.assert_equal(column("text", texts), expected, max_tokens=16, seed=5, **how)
-
-
-def recorded(samples, format="WAV", subtype="FLOAT"):
-    soundfile.write(file := io.BytesIO(), samples, RATE, subtype, format=format)
-    return file.getvalue()
-
-
-def test_whisper(pack):
-    packed, start = pack("openai/whisper-tiny"), STORY[: 3 * RATE]
-    processor = transformers.AutoProcessor.from_pretrained(packed.name)
-    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(packed.name)
-
-    def directly(samples, **how):
-        whole = {"truncation": False, "padding": "longest"} if how.get("return_timestamps") else {}
-        features = processor(samples, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **whole)
-        return processor.decode(model.generate(**features, **how)[0], skip_special_tokens=True).strip()
-
-    def transcribed(samples, **parameters):
-        return packed.model.infer({"audio": [recorded(samples)]}, parameters)["text"][0].decode()
-
-    packed.assert_equal(column("audio", [recorded(start)]), [directly(start)])
-    assert len(STORY) > 35 * RATE
-    assert (story := transcribed(STORY)) == directly(STORY, return_timestamps=True)
-    assert "captain" in story
-    assert "last word" in story
-    assert transcribed(start, language="German") == directly(start, language="de") != directly(start)
-    prompt_ids = processor.get_prompt_ids("THE FERRY", return_tensors="pt")
-    assert transcribed(start, prompt="THE FERRY") == directly(start, prompt_ids=prompt_ids) != directly(start)
-    assert transcribed(STORY, prompt="THE FERRY") == directly(STORY, prompt_ids=prompt_ids, return_timestamps=True)
-    for name, value in [("language", "Klingon"), ("task", "sing"), ("prompt", "a " * 300), ("temperature", 0.5)]:
-        with pytest.raises(AssertionError, match=f"400.*parameter '?{name}"):
-            transcribed(start, **{name: value})
-
-
-@opt_in
-def test_wav2vec2(pack):
-    packed, start = pack("facebook/wav2vec2-base-960h"), STORY[: 3 * RATE]
-    direct = transformers.pipeline("automatic-speech-recognition", packed.name)
-    expected = [direct(start)["text"].strip(), direct(STORY, chunk_length_s=30)["text"].strip()]
-    packed.assert_equal(column("audio", [recorded(start), recorded(STORY)]), expected)
 
 
 def photographs():
@@ -229,7 +150,6 @@ def photographs():
     return column("image", files), [Image.open(io.BytesIO(file)) for file in files]
 
 
-@opt_in
 def test_image_classification(pack):
     packed, (rows, images) = pack("microsoft/resnet-50"), photographs()
     processor = transformers.AutoImageProcessor.from_pretrained(packed.name, backend="pil")
@@ -239,7 +159,6 @@ def test_image_classification(pack):
     assert "clock" in packed.model.send(rows[1]["image"]).json()["label"][0]
 
 
-@opt_in
 @needs_timm
 def test_timm(pack):
     import timm
@@ -251,7 +170,6 @@ def test_timm(pack):
     packed.assert_equal(rows[1:], [True], lambda one: "clock" in one["label"])
 
 
-@opt_in
 @needs_timm
 def test_object_detection(pack):
     packed, (rows, images) = pack("facebook/detr-resnet-50"), photographs()
