@@ -13,7 +13,8 @@ EXTRAS = {
         "python-multipart>=0.0.18",
         "httptools>=0.6",
         "uvloop>=0.18; sys_platform != 'win32'",
-        "grpcio>=1.60",
+        "ngh2==0.3.0; python_version >= '3.10'",
+        "threadpoolctl>=3.1",
         "protobuf>=4.25",
         "prometheus-client",
         "swagger-ui-py>=23.9",
@@ -22,7 +23,7 @@ EXTRAS = {
     "huggingface": ["transformers>=4.56", "huggingface-hub", "jinja2", "pillow>=10.1"],
     "speech": ["transformers>=4.56", "av>=12"],
     "parquet": ["pyarrow>=14"],
-    "onnx": ["onnxruntime>=1.16", "onnx>=1.15"],
+    "onnx": ["onnxruntime>=1.16", "onnx>=1.15", "onnxscript>=0.5"],
 }
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
 # Not in "all": timm brings torchvision, which must be the build that matches the installed torch.
@@ -30,11 +31,11 @@ EXTRAS["timm"] = [*EXTRAS["huggingface"], "timm>=1.0.12"]
 EXTRAS["test"] = [
     *EXTRAS["all"],
     "pytest",
+    "pytest-xdist>=3.8",
     "hypothesis",
     "cohere",
     "openai",
     "grpcio-tools",
-    "onnxscript",
     "jsonschema",
     "pandas",
     "sentence-transformers",
@@ -61,7 +62,7 @@ setup(
     python_requires=">=3.9",
     packages=[*find_packages(include=["envelopes", "envelopes.*"]), HOOKS_PACKAGE],
     package_dir={HOOKS_PACKAGE: "torchserve_hooks"},
-    package_data={"": ["py.typed"], "envelopes._server.grpc": ["proto/*"], "envelopes._server.openapi": ["page/*"]},
+    package_data={"": ["py.typed"], "envelopes._protocols": ["proto/*"], "envelopes._server.openapi": ["page/*"]},
     install_requires=[
         "numpy>=1.23.5",
         "ml-dtypes>=0.3",

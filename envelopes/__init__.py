@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from envelopes._worker.tensor_handler import TensorHandler as TensorHandler
     from envelopes._worker.wrapping import wrap as wrap
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that the command line starts without numpy.
 _HOMES = {

@@ -7,7 +7,6 @@ import io
 import json
 import shutil
 import tempfile
-import uuid
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +19,9 @@ import numpy as np
 from ts.context import Context
 from ts.metrics.metrics_store import MetricsStore
 
-from envelopes._archive.reading import read_archive
-from envelopes._archive.unpacking import unpack
+from envelopes._archive import read_archive
 from envelopes._protocols import v2
+from envelopes._protocols.call import PROTOCOL_ROUTE
 from envelopes._protocols.npy import NPY_MAGIC
 from envelopes._protocols.streams import V2_PIECES, read_pieces
 from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER
@@ -30,10 +29,9 @@ from envelopes._tensors.errors import ConfigError
 from envelopes._tensors.messages import JSON_HEADERS, Message, Reply
 from envelopes._tensors.tensor import NO_PARAMETERS, Parameters, Tensor
 from envelopes._worker.envelope import Envelope
-from envelopes._worker.host import Host, HostedRequest
+from envelopes._worker.host import Host, call_of
 from envelopes._worker.hosting import host_archive, host_of
-from envelopes._worker.relay import Relay
-from envelopes._worker.visiting import ModelFolder
+from envelopes._worker.local import ModelFolder, Relay
 from envelopes._worker.wrapping import envelope_class, wrap
 
 __all__ = ["LocalModel", "message"]
@@ -87,11 +85,11 @@ class LocalModel:
         """A packed archive, on the CPU. While it loads or answers, its folder is the process's current folder."""
         described, envelope = read_archive(Path(archive)), envelope_class(dialect)
         if described.is_workflow:
-            raise ConfigError(f"{archive} is a workflow, which only TorchServe can run; load one of its models")
+            raise ConfigError(f"{archive} is a workflow, which needs a server; load one of its models")
         model = cls.__new__(cls)
         scratch = tempfile.mkdtemp(prefix="envelopes-")
         weakref.finalize(model, shutil.rmtree, scratch, ignore_errors=True)
-        folder = unpack(described.path, Path(scratch).resolve())
+        folder = described.unpack(Path(scratch).resolve()).folder
         model._folder = ModelFolder(folder)
         model._batch_size = size = batch_size or described.config.get("batchSize") or 1
 
@@ -109,16 +107,16 @@ class LocalModel:
     def stream(self, inputs: Mapping[str, Any], parameters: Parameters = NO_PARAMETERS) -> Iterator[Any]:
         """As `infer`, with each piece that `predict` yields, when it is asked for. A row handler's chunks are bytes."""
         sent = _v2_message(inputs, parameters)
-        headers = {**sent.headers, "accept": V2_PIECES, "explain": "False"}
-        request = HostedRequest(str(uuid.uuid4()), headers, [("body", sent.media_type, bytearray(sent.body))])
-        relay = Relay(self._host, request)
+        call = call_of(sent._replace(headers={**sent.headers, "accept": V2_PIECES}))
+        call.route = PROTOCOL_ROUTE
+        relay = Relay(self._host, call)
         try:
             while (chunk := self._run(relay.next_chunk)) is not None:
                 is_piece = chunk.headers.get("content-type") == V2_PIECES
                 yield _arrays(read_pieces(chunk.body)[0]) if is_piece else chunk.body
         finally:
             self._run(relay.close)
-        last = _checked(request.reply or Reply(b"no reply", status=500))
+        last = _checked(call.reply or Reply(b"no reply", status=500))
         if last.body and (arrays := _arrays(last)):
             yield arrays
 

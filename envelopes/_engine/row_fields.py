@@ -13,7 +13,7 @@ from envelopes._tensors.errors import RequestError, quote
 from envelopes._tensors.messages import JSON, OCTET_STREAM
 
 if TYPE_CHECKING:  # the gateway reads forms too, and must not import TorchServe
-    from envelopes._worker.host import Field
+    from envelopes._worker.call import Field
 
 _MOST_FIELDS = 10_000
 _AS_SENT = (b"7bit", b"8bit", b"binary")

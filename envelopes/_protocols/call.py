@@ -26,6 +26,7 @@ class Call:
     fields: Sequence[tuple[str, bytes]] = ()  # of the row: SageMaker's query, or in place of a body, a step's inputs
     names_version = False
     sequence_id = ""
+    sequence_start = sequence_end = False
     deadline = math.inf  # like every time here, on the monotonic clock
 
     queue_seconds: float | None = None

@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable
 
-from envelopes._protocols import forms, oip, sagemaker, tfserving
+from envelopes._protocols import forms, oip, sagemaker, tfserving, tfserving_grpc, v2_grpc
+from envelopes._protocols.call import PROTOCOL_ROUTE, TORCHSERVE_ROUTE
 from envelopes._protocols.json_bodies import UNLABELLED, is_json_type, json_message, lazy_document
 from envelopes._protocols.json_passes import parse_json_with_care
 from envelopes._protocols.model import Model
@@ -22,7 +23,7 @@ from envelopes._tensors.messages import JSON, Message, Reply, Request
 from envelopes._tensors.tensor import Outputs, Tensor
 from envelopes._tensors.values import is_list
 
-# A worker is not told the route, so the gateway names the route's dialect in this header.
+# TorchServe does not tell a worker the route, so a caller, or our server in front of it, names the dialect here.
 DIALECT_HEADER = "envelopes-dialect"
 SCHEMA_QUERY = "schema"  # as that header's value, with `describe: True`, asks for the model's schema
 PLAIN = "plain"  # as that header's value, hands the request to a row handler as with no envelope
@@ -41,6 +42,11 @@ PARSERS: dict[str, Callable[[Message, Model], Request]] = {
     names.COHERE_RERANK: rerank.parse_cohere,
     names.TEI_RERANK: rerank.parse_tei,
 }
+_PROTOBUF_PARSERS: dict[str, Callable[[Message, Model], Request]] = {
+    v2_grpc.NAME: v2_grpc.parse,
+    v2_grpc.STREAM_NAME: v2_grpc.parse_streamed,
+    tfserving_grpc.NAME: tfserving_grpc.parse,
+}
 _RENDERERS = {
     oip.ReplyOptions: oip.render,
     tfserving.ReplyOptions: tfserving.render,
@@ -50,12 +56,14 @@ _RENDERERS = {
 
 def parse(message: Message, model: Model, preferred: str = "") -> Request | None:
     """None if the request is in no dialect and goes to a row handler as it is. `preferred` is the server's dialect."""
+    if message.dialect in _PROTOBUF_PARSERS:
+        return _PROTOBUF_PARSERS[message.dialect](message, model)
     return parse_json_with_care(lambda one: _parse(one, model, preferred), message, model)
 
 
 def parse_form(form: forms.Form, message: Message, model: Model) -> Request | None:
     """None if the form is a row handler's own business, or only wraps a body."""
-    dialect = message.headers.get(DIALECT_HEADER)
+    dialect = message.dialect
     if dialect == names.OPENAI_TRANSCRIPTIONS:
         return transcriptions.parse_form(form, model)
     is_for_other_route = dialect in PARSERS and dialect != "sagemaker"
@@ -74,7 +82,7 @@ def stream(request: Request, render: Callable[[Outputs[Tensor], Request], Reply]
     options = request.reply_options
     if type(options) is oip.ReplyOptions:
         return V2StreamWriter(options.stream_type, lambda one: render(one, request)) if options.stream_type else None
-    return options if isinstance(options, StreamableAnswer) and options.is_streamed else None
+    return options if isinstance(options, (v2_grpc.Answer, StreamableAnswer)) and options.is_streamed else None
 
 
 def reads_notes(request: Request) -> bool:
@@ -84,7 +92,7 @@ def reads_notes(request: Request) -> bool:
 def wanted_outputs(request: Request) -> list[str]:
     """The names of the outputs that the reply is made of; empty for all of them."""
     options = request.reply_options
-    if type(options) is oip.ReplyOptions:
+    if isinstance(options, (oip.ReplyOptions, v2_grpc.Answer)):
         return [one.name for one in options.wanted]
     return [options.output] if isinstance(options, TextAnswer) else []
 
@@ -92,15 +100,15 @@ def wanted_outputs(request: Request) -> list[str]:
 def _parse(message: Message, model: Model, preferred: str) -> Request | None:
     """The first rule that applies decides.
 
-    1. The gateway has named a dialect, or the server has one and the handler takes rows.
+    1. The call names a dialect, or the server has one and the handler takes rows.
     2. The body has v2's binary framing, or is JSON that only v2 or TF-Serving's row form can mean.
     3. A row handler without a schema is offered nothing else.
     4. Other JSON goes by its structure, and any other body by its Content-Type. In doubt, the server's dialect or
        the route's takes it, and so words the error.
     """
     headers, media_type = message.headers, message.media_type
-    if headers.get(DIALECT_HEADER) in PARSERS:
-        return PARSERS[headers[DIALECT_HEADER]](message, model)
+    if message.dialect in PARSERS:
+        return PARSERS[message.dialect](message, model)
     if preferred and model.takes_rows:
         return PARSERS[preferred](message, model)
     if JSON_LENGTH_HEADER in headers or media_type == SAGEMAKER_BINARY:
@@ -111,7 +119,7 @@ def _parse(message: Message, model: Model, preferred: str) -> Request | None:
         if oip.is_request(document):
             return oip.from_frame(document, NO_BINARY, inflated, model)
         if _has_protocol_key(document, "instances", model):
-            if not takes_anything or _is_on_protocol_route(message) or is_list(document["instances"]):
+            if not takes_anything or message.route == PROTOCOL_ROUTE or is_list(document["instances"]):
                 return tfserving.from_document(document, inflated, model)
     if takes_anything:
         return None
@@ -136,7 +144,7 @@ def _may_be_json(message: Message, model: Model) -> bool:
     media_type = message.media_type
     if media_type not in UNLABELLED:
         return is_json_type(media_type)
-    if media_type and _takes_whole_body(model) and not _is_on_protocol_route(message):
+    if media_type and _takes_whole_body(model) and message.route != PROTOCOL_ROUTE:
         return False  # text or bytes for a model that takes just that, whatever they look like
     return looks_like_json(message) or is_zlib(message.body)
 
@@ -146,15 +154,10 @@ def _takes_whole_body(model: Model) -> bool:
     return bool(takes.translator) or ([spec.datatype for spec in takes.specs] == ["BYTES"] and not takes.is_document)
 
 
-def _is_on_protocol_route(message: Message) -> bool:
-    """TorchServe's /v1 and /v2 routes add an `explain` header; /predictions adds `url_path` as well."""
-    return "explain" in message.headers and "url_path" not in message.headers
-
-
 def _expects_protocol(message: Message, preferred: str) -> bool:
-    if preferred == "sagemaker" or "url_path" in message.headers:
+    if preferred == "sagemaker" or message.route == TORCHSERVE_ROUTE:
         return False
-    return bool(preferred) or _is_on_protocol_route(message)
+    return bool(preferred) or message.route == PROTOCOL_ROUTE
 
 
 def _has_protocol_key(document: Any, key: str, model: Model) -> bool:
@@ -162,7 +165,7 @@ def _has_protocol_key(document: Any, key: str, model: Model) -> bool:
 
 
 def _by_structure(document: Any, message: Message, model: Model, preferred: str) -> Request | None:
-    takes, is_routed = model.takes, _is_on_protocol_route(message)
+    takes, is_routed = model.takes, message.route == PROTOCOL_ROUTE
     if takes.is_document or (takes.translator and not is_routed):
         return sagemaker.parse(message, model)
     if _has_protocol_key(document, "inputs", model):
@@ -182,7 +185,7 @@ def _by_structure(document: Any, message: Message, model: Model, preferred: str)
 def _by_content_type(message: Message, model: Model, preferred: str) -> Request | None:
     media_type, takes_whole_body = message.media_type, _takes_whole_body(model)
     if media_type in UNLABELLED and _expects_protocol(message, preferred) and not takes_whole_body:
-        if _is_on_protocol_route(message) or looks_like_json(message):
+        if message.route == PROTOCOL_ROUTE or looks_like_json(message):
             return oip.parse(message, model)  # which says what is wrong with the JSON
     if model.takes_rows and not is_json_type(media_type) and (media_type or not message.body.startswith(NPY_MAGIC)):
         # An image for a handler that decodes images itself, whatever tensor its schema describes.

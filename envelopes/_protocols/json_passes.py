@@ -58,7 +58,7 @@ def _refuse_by_its_start(parse: Callable[[Message], Request | None], message: Me
         text = text[: int(length)] if length.isdecimal() and len(length) < 20 else b""
     for prefix in _telling_prefixes(text, max_rows):
         try:
-            parse(Message(prefix, headers, message.id))
+            parse(message._replace(content=prefix, headers=headers))
         except RequestError as refusal:
             if isinstance(refusal, LimitError) and refusal.setting == "max_rows":
                 raise LimitError("the count of rows or strings", "max_rows", max_rows) from None

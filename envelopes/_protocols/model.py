@@ -20,7 +20,6 @@ class Model:
     takes_rows: bool = False  # a row handler, rather than a TensorHandler
     takes_bare_values: bool = False  # a row handler with BaseHandler's own preprocess
     batch_size: int = 1
-    is_workflow_node: bool = False
     takes_parameters: bool = True
     chat_prompt: Callable[[list[dict[str, str]]], str] | None = None  # makes a prompt of a chat's messages
 

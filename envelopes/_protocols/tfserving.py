@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from envelopes._protocols import json_tensors
+from envelopes._protocols.call import EXPLAIN
 from envelopes._protocols.json_bodies import json_message, lazy_document
 from envelopes._protocols.model import Model
 from envelopes._schema.enforcement import conforming_inputs
@@ -40,7 +41,7 @@ def from_document(document: Any, message: Message, model: Model) -> Request:
         raise RequestError(f'signature {quote(detached(signature_name))} is unknown; the model has "serving_default"')
     acceptable(message.headers.get("accept"), (JSON,))
     parameters = _parameters(document)
-    is_explain = message.headers.get("explain") == "True"
+    is_explain = message.verb == EXPLAIN
     instances = document.get("instances")
     if instances is None:
         options = ReplyOptions("explanations" if is_explain else "outputs", None)

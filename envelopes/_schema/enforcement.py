@@ -17,19 +17,27 @@ from envelopes._tensors.tensor import Outputs, Tensor, holds_json, with_array
 
 def check_input_names(names: Collection[str], takes: Signature) -> None:
     for name in names:
-        if name not in takes.by_name:
+        if name not in takes.by_name and all(spec.name != name for spec in takes.optional):
             raise RequestError(f"input {quote(name)} is unknown; the model expects {takes}")
     for name in takes.by_name:
         if name not in names:
             raise RequestError(f"input {quote(name)} is missing; the model expects {takes}")
 
 
-def conforming_inputs(inputs: Mapping[str, Tensor], takes: Signature) -> dict[str, Tensor]:
-    """`inputs` in the schema's order and datatypes."""
+def conforming_inputs(inputs: Mapping[str, Tensor], takes: Signature) -> Mapping[str, Tensor]:
+    """`inputs` in the schema's order and datatypes: the same object, if they are so already."""
+    if len(inputs) == len(takes.specs):
+        for spec, (name, tensor) in zip(takes.specs, inputs.items()):
+            if spec.name != name or spec.datatype != tensor.datatype or not spec.fits(tensor.shape):
+                break
+        else:
+            return inputs
+    specs = takes.specs
     if inputs.keys() != takes.by_name.keys():
         check_input_names(inputs, takes)
+        specs += tuple(spec for spec in takes.optional if spec.name in inputs)
     conforming = {}
-    for spec in takes.specs:
+    for spec in specs:
         tensor = inputs[spec.name]
         if not spec.fits(tensor.shape):
             tensor = _reshaped_input(tensor, spec)
@@ -41,11 +49,13 @@ def conforming_inputs(inputs: Mapping[str, Tensor], takes: Signature) -> dict[st
 
 
 def conforming_outputs(outputs: Outputs[Tensor], gives: Signature) -> Outputs[Tensor]:
-    conforming = Outputs(outputs, outputs.parameters)
+    conforming = outputs
     for name, tensor in outputs.items():
         spec = gives.by_name.get(name)
-        if spec is None:
+        if spec is None or (spec.datatype == tensor.datatype and len(spec.shape) == len(tensor.shape)):
             continue
+        if conforming is outputs:
+            conforming = Outputs(outputs, outputs.parameters)
         if len(tensor.shape) != len(spec.shape) and not spec.is_opaque:
             conforming[name] = tensor = _in_declared_rank(tensor, spec)
         if spec.datatype == tensor.datatype:

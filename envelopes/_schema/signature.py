@@ -19,6 +19,7 @@ class Signature:
     sample_kind: str | None = None  # array, torch, dict, table, text, bytes, json or document
     translator_path: str | None = None
     given_translator: Translator | None = field(default=None, compare=False, repr=False)
+    optional: tuple[TensorSpec, ...] = ()  # further inputs, which the model has defaults for
 
     @classmethod
     def declared(cls, entries: Iterable[Any] | None, where: str) -> Signature:
@@ -43,7 +44,8 @@ class Signature:
     @classmethod
     def from_json(cls, document: Mapping[str, Any], where: str) -> Signature:
         specs = cls.declared(document["tensors"], where).specs
-        return cls(specs, document["media_type"], document["sample_kind"], document["translator"])
+        optional = cls.declared(document.get("optional"), where).specs
+        return cls(specs, document["media_type"], document["sample_kind"], document["translator"], optional=optional)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -51,6 +53,7 @@ class Signature:
             "media_type": self.media_type,
             "sample_kind": self.sample_kind,
             "translator": self.translator_path,
+            **({"optional": [spec.to_json() for spec in self.optional]} if self.optional else {}),
         }
 
     @cached_property

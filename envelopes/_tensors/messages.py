@@ -31,6 +31,10 @@ class Message(NamedTuple):
     content: Body | Decoded
     headers: Mapping[str, str] = EMPTY
     id: str = ""
+    # Those of its `Call`.
+    verb: str = "predict"
+    dialect: str = ""
+    route: str = ""
 
     @property
     def body(self) -> Body:

@@ -75,7 +75,9 @@ def snapshot(result: Any) -> Any:
     if is_torch_tensor(result):
         return result.detach().clone()
     if isinstance(result, Tensor):
-        return Tensor(result.name, result.numpy().copy(), result.shape, result.datatype)
+        kept = Tensor(result.name, result.numpy().copy(), result.shape, result.datatype)
+        kept.parameters = result.parameters
+        return kept
     if isinstance(result, Mapping):
         return {key: snapshot(value) for key, value in result.items()}
     if isinstance(result, (list, tuple)):

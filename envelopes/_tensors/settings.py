@@ -32,7 +32,7 @@ class Settings:
     enabled: bool = True
     stock: bool = False
     split: bool | None = None  # None: decided by the kind of handler
-    share_calls: bool = True
+    share_calls: bool | None = None  # None: once the handler has earned it
     retry_alone: bool = True
     max_call_rows: int = 1024
     max_request_bytes: int = 256 << 20

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 from envelopes._protocols import detect
 from envelopes._protocols.model import Model
 from envelopes._tensors.messages import Message, Reply, Request
 from envelopes._tensors.tensor import Outputs, Tensor
-from envelopes._worker.calls import HandleFunction
-from envelopes._worker.driving import entry_point
+from envelopes._worker.batcher import Batcher
+from envelopes._worker.context import OverlappingContexts
+from envelopes._worker.handler_calls import HandleFunction, HandlerCalls
+from envelopes._worker.host import Host, warm_up
 from envelopes._worker.loading import check_unpacked_archive, load_model
-from envelopes._worker.predictor import Predictor, PredictsTensors, only_calls_envelope
-from envelopes._worker.reader import Reader
-from envelopes._worker.row_calls import RowCalls, is_vision_handler
-from envelopes._worker.service import Service
+from envelopes._worker.reading import Reader
+from envelopes._worker.row_calls import PlainCalls, RowCalls, is_vision_handler
 from envelopes._worker.tensor_calls import TensorCalls
-from envelopes._worker.warm_up import warm_up
+from envelopes._worker.torchserve import EntryPoint
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_enveloping_methods: list[Any] = []
 
 
 class Wrapper(ABC):
@@ -29,6 +34,10 @@ class Wrapper(ABC):
     def envelope(self) -> Envelope | None: ...
 
 
+class PredictsTensors(ABC):  # noqa: B024
+    """Lets an envelope recognise a `TensorHandler`, which itself depends on the envelope."""
+
+
 class _Binding:
     """What an envelope knows of its handler. It is kept apart, so that a subclass may use any private name."""
 
@@ -36,6 +45,7 @@ class _Binding:
         self.handle_fn = handle_fn
         self.dialect = dialect
         self.model = Model()
+        self.batcher: Batcher | None = None  # none if the envelope is off, or the handler brings its own
         self.entry_point: HandleFunction | None = None
 
 
@@ -64,39 +74,58 @@ class Envelope:
         binding = self._envelopes_binding
         if data is None:
             return binding.handle_fn(None, context)
-        if binding.entry_point is None:
-            binding.entry_point = _bound(self, context)
-        return binding.entry_point(data, context)
+        return (binding.entry_point or _bind(self, context))(data, context)
 
 
 def load(envelope: Envelope, context: Any) -> None:
     """For handlers that bring their envelope, and so have a context before the first request."""
+    binding, entry_point = envelope._envelopes_binding, _bind(envelope, context)
+    if binding.batcher is not None and type(envelope).parse_input is Envelope.parse_input:
+        warm_up(Host(entry_point, context, binding.batcher), binding.model)
+
+
+def _bind(envelope: Envelope, context: Any) -> HandleFunction:
     binding = envelope._envelopes_binding
-    binding.entry_point = _bound(envelope, context)
-    if binding.entry_point is not binding.handle_fn and type(envelope).parse_input is Envelope.parse_input:
-        warm_up(binding.entry_point, binding.model, context)
+    binding.batcher = _batcher(envelope, context)
+    entry_point = binding.entry_point = EntryPoint(binding.batcher, context) if binding.batcher else binding.handle_fn
+    return entry_point
 
 
-def _bound(envelope: Envelope, context: Any) -> HandleFunction:
+def _batcher(envelope: Envelope, context: Any) -> Batcher | None:
     binding = envelope._envelopes_binding
     handle = binding.handle_fn
-    handler = getattr(handle, "__self__", handle)
-    calls: RowCalls | TensorCalls
-    if only_calls_envelope(handle):
-        model = binding.model = load_model(context, handler, takes_rows=False)
-        predictor = Predictor(handler)
-        calls, handle = TensorCalls(predictor, model, envelope.format_output), predictor.describe
-    elif brings_envelope(handler):
-        return handle
+    handler, takes_rows = getattr(handle, "__self__", handle), not _only_calls_envelope(handle)
+    if takes_rows and brings_envelope(handler):
+        return None
+    model = binding.model = load_model(context, handler, takes_rows)
+    if takes_rows and not model.settings.enabled:
+        return None
+    plain = PlainCalls(handle, model, envelope.format_output, False)
+    calls: HandlerCalls
+    if takes_rows:
+        calls, describe = RowCalls(handle, model, envelope.format_output, is_vision_handler(handler)), handle
+        plain.sharing = calls.sharing
     else:
-        model = binding.model = load_model(context, handler, takes_rows=True)
-        if not model.settings.enabled:
-            return handle
-        calls = RowCalls(handle, model, envelope.format_output, is_vision_handler(handler))
-    has_built_in_parser = type(envelope).parse_input is Envelope.parse_input
-    reader = Reader(model, envelope.parse_input, has_built_in_parser, has_built_in_parser and not binding.dialect)
-    is_built_in = has_built_in_parser and type(envelope).format_output is Envelope.format_output
-    return entry_point(Service(model, reader, calls, handle, context, is_built_in), binding.handle_fn, context)
+        calls = TensorCalls(handler, model, envelope.format_output)
+        describe = calls.describe
+    own_parser = None if type(envelope).parse_input is Envelope.parse_input else envelope.parse_input
+    reader = Reader(model, context, binding.dialect, own_parser)
+    is_awaited = inspect.iscoroutinefunction(handle) and asyncio._get_running_loop() is not None
+    is_async = is_awaited or (context.model_yaml_config or {}).get("asyncCommunication")
+    contexts = OverlappingContexts(getattr(handle, "__self__", None)) if is_async else None
+    max_rows = min(model.settings.max_call_rows, getattr(handler, "_most_shared_rows", None) or 2**62)
+    is_built_in = own_parser is None and type(envelope).format_output is Envelope.format_output
+    return Batcher(model, reader, calls, plain, describe, max_rows, contexts, is_built_in)
+
+
+def marked_as_enveloping(method: _Method) -> _Method:
+    _enveloping_methods.append(method)
+    return method
+
+
+def _only_calls_envelope(handle: Any) -> bool:
+    """Whether this is a `TensorHandler`'s `handle`, and no override of it."""
+    return getattr(handle, "__func__", None) in _enveloping_methods
 
 
 def brings_envelope(handler: object) -> bool:
@@ -104,22 +133,33 @@ def brings_envelope(handler: object) -> bool:
     return isinstance(handler, (PredictsTensors, Wrapper))
 
 
+def handler_of(entry_point: HandleFunction) -> object:
+    """The user's own object, behind any envelopes."""
+    owner = getattr(entry_point, "__self__", entry_point)
+    envelope = owner.envelope() if isinstance(owner, Wrapper) else owner
+    return handler_of(envelope._envelopes_binding.handle_fn) if isinstance(envelope, Envelope) else owner
+
+
 def is_enveloped(entry_point: HandleFunction) -> bool:
     owner = getattr(entry_point, "__self__", entry_point)
     return isinstance(owner, Envelope) or brings_envelope(owner)
 
 
-def reaches_envelope_directly(entry_point: HandleFunction) -> bool:
-    """Whether the results of `entry_point` are an envelope's own, which no code of the user's gets to see first."""
-    owner = getattr(entry_point, "__self__", entry_point)
+def batcher_behind(entry_point: HandleFunction, context: Any) -> Batcher | None:
+    """The batcher that `entry_point` leads to, unless code of the user's stands between, and may see rows or results."""
+    owner: Any = getattr(entry_point, "__self__", entry_point)
     if isinstance(owner, Envelope):
-        inner = owner._envelopes_binding.handle_fn
-        passes_on = brings_envelope(getattr(inner, "__self__", inner))
-        return type(owner).handle is Envelope.handle and (not passes_on or reaches_envelope_directly(inner))
+        binding = owner._envelopes_binding
+        if type(owner).handle is not Envelope.handle:
+            return None
+        if binding.entry_point is None:
+            _bind(owner, context)
+        return binding.batcher or batcher_behind(binding.handle_fn, context)
     if isinstance(owner, Wrapper):
         envelope = owner.envelope()
-        return envelope is not None and reaches_envelope_directly(envelope.handle)
-    return only_calls_envelope(entry_point)
+    else:
+        envelope = owner._envelopes_own() if _only_calls_envelope(entry_point) else None
+    return None if envelope is None else batcher_behind(envelope.handle, context)
 
 
 class OipEnvelope(Envelope):

@@ -11,7 +11,7 @@ from typing import Any
 from envelopes._tensors.errors import EnvelopeError, RequestError, ResultError, quote
 from envelopes._tensors.messages import Reply, error_reply
 from envelopes._tensors.torchserve_errors import torchserve_error
-from envelopes._worker.exchange import Exchange
+from envelopes._worker.call import WorkerCall
 
 logger = logging.getLogger("envelopes")
 
@@ -21,19 +21,27 @@ FAULTS = (Exception, SystemExit, asyncio.CancelledError)
 _OUT_OF_MEMORY_TEXTS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
 
 
-def fault_reply(error: BaseException, exchange: Exchange, own_id: str = "", is_shared: bool = False) -> Reply:
-    """`own_id` is the caller's name for the request. The text of a shared call's error may be about anyone in it."""
-    if isinstance(error, RequestError) and not is_shared:
+class OutOfTime(EnvelopeError):
+    status = 503
+
+    def __init__(self) -> None:
+        super().__init__("the batch that this request was in ran out of time (responseTimeout); send it again")
+
+
+def fault_reply(error: BaseException, call: WorkerCall, is_shared: bool = False, advice: str = "") -> Reply:
+    """The text of a joined run's error may be about anyone in it. `advice` is for an error that explains nothing."""
+    if isinstance(error, (RequestError, OutOfTime)) and not is_shared:
         return error_reply(error.status, str(error))
-    log_fault(error, exchange.name_in_log)
-    request = f"request {exchange.id}" + (f" ({quote(own_id)})" if own_id and own_id != exchange.id else "")
+    log_fault(error, call.name_in_log)
+    own_id = getattr(call.request.reply_options, "id", "")
+    request = f"request {call.id}" + (f" ({quote(own_id)})" if own_id and own_id != call.id else "")
     if is_out_of_memory(error):
         return error_reply(507, f"out of memory in {request}")
     if not is_shared and isinstance(error, EnvelopeError):
-        return error_reply(error.status, f"{type(error).__name__} in {request}: {error}")
+        return error_reply(error.status, f"{type(error).__name__} in {request}: {error}{advice}")
     if not is_shared and (declared := _prediction_exception(error)):
         return error_reply(*declared)
-    return error_reply(500, f"{type(error).__name__} in {request}; the server's log has the details")
+    return error_reply(500, f"{type(error).__name__} in {request}; the server's log has the details{advice}")
 
 
 def plain_fault_reply(error: BaseException, request_id: str, is_shared: bool) -> Reply:

@@ -1,165 +1,150 @@
-"""Loads a handler and runs its batches as TorchServe's worker does: for the native engine, `LocalModel` and `pack`."""
+"""Runs a loaded handler's batches with no Java: for the native engine, `LocalModel`, `pack` and the warm-up."""
 
 from __future__ import annotations
 
 import asyncio
-import copy
 import time
 import uuid
-from collections.abc import Coroutine, Mapping, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-import ts
 from ts.context import RequestProcessor
 
-from envelopes._tensors.errors import ResultError
-from envelopes._tensors.messages import Body, Message, Reply
-from envelopes._tensors.torchserve_errors import torchserve_error
-from envelopes._worker.calls import HandleFunction
-from envelopes._worker.faults import plain_fault_reply
-from envelopes._worker.outlet import CallerLeft, HostSocket, Outlet
-from envelopes._worker.plain_calls import checked_results, decoded, serialised
-
-Field = tuple[str, str, Body]  # a row's key, its content type and its value
-
-DEFAULT_METRICS_CONFIG = Path(ts.__file__).parent / "configs" / "metrics.yaml"
-
-_PREDICTIONS_ROUTE = {"explain": "False", "url_path": ""}  # what TorchServe adds to the headers there
-
-
-class HostedRequest(RequestProcessor):  # type: ignore[misc]
-    """One request: its row, the part of the context that is about it, and in the end its reply.
-
-    `fields` keeps what the row cannot: every value of a form field that was sent more than once.
-    """
-
-    slot = -1  # the outlet's own
-    reply: Reply | None = None
-
-    def __init__(self, id: str, headers: Mapping[str, str], fields: Sequence[Field], decodes: bool = False) -> None:
-        self.id = id
-        self.fields = fields
-        self.chunks: list[bytes] = []
-        self.row: dict[str, Any] = {}
-        described: dict[str, Any] = {}
-        for name, content_type, value in fields:
-            self.row[name] = decoded(content_type, value) if decodes else value
-            described[name] = {"content-type": content_type}
-        described.update(headers)
-        RequestProcessor.__init__(self, described)
-
-    def answer(self, body: bytes, outlet: Outlet) -> None:
-        """With the status and headers that are on the context."""
-        status = self.get_response_status_code()
-        self.settle(Reply(body, self.get_response_headers(), 200 if status is None else status), outlet)
-
-    def settle(self, reply: Reply, outlet: Outlet) -> None:
-        if self.reply is None:
-            self.reply = reply
-            outlet.send_reply(self, reply)
+from envelopes._protocols import v2
+from envelopes._protocols.model import Model
+from envelopes._protocols.streams import V2_PIECES
+from envelopes._tensors.errors import ConfigError, RequestError, ResultError
+from envelopes._tensors.messages import Message, Reply, error_reply
+from envelopes._worker.batcher import Batcher, Work, run_through
+from envelopes._worker.call import STREAM_HEADER, Frontend, WorkerCall
+from envelopes._worker.context import Socket, index, own_copy
+from envelopes._worker.faults import logger, plain_fault_reply
+from envelopes._worker.handler_calls import HandleFunction
+from envelopes._worker.row_calls import checked_results, serialised
+from envelopes._worker.torchserve import RowsCall
 
 
 class Host:
-    """`is_direct` says that `entry_point` is our envelope's, with no code of the user's around it.
-
-    Only then may an answer leave before its batch is done, since such code could still change it.
+    """Calls go straight to `batcher`. There is none where the handler has no envelope, or has code of its own
+    around that, such as an override of `handle`. Then `entry_point` gets rows, as TorchServe's worker would give them.
     """
 
-    def __init__(self, entry_point: HandleFunction, context: Any, is_direct: bool = False) -> None:
+    def __init__(self, entry_point: HandleFunction, context: Any, batcher: Batcher | None) -> None:
         self.entry_point = entry_point
         self.context = context
+        self.batcher = batcher
         self.is_async = bool((context.model_yaml_config or {}).get("asyncCommunication"))
-        self.is_direct = is_direct
         self.reports_time = False  # as TorchServe's metric PredictionTime
 
-    def run(self, requests: Sequence[HostedRequest], outlet: Outlet) -> Coroutine[Any, Any, None] | None:
-        """Settles every request. An async model's batch is a coroutine, and several may run at once."""
-        if self.is_async:
-            return self._run_async(requests, outlet)
-        started = self._begin(self.context, requests, outlet)
-        try:
-            results = self.entry_point([request.row for request in requests], self.context)
-        except Exception as error:
-            self._fail(requests, outlet, error)
+    async def serve(self, calls: Sequence[WorkerCall], frontend: Frontend) -> None:
+        """In an async worker, several batches may be served at once."""
+        context, started = own_copy(self.context) if self.is_async else self.context, time.perf_counter()
+        if self.batcher is None:
+            await self._serve_rows([call for call in calls if _has_a_row(call, frontend)], context, frontend)
         else:
-            self._finish(self.context, requests, outlet, results, started)
-        return None
+            await self.batcher.serve(calls, context, frontend)
+        if self.reports_time:
+            index(context, calls, None)
+            context.metrics.add_time("PredictionTime", round((time.perf_counter() - started) * 1000, 2))
 
-    async def _run_async(self, requests: Sequence[HostedRequest], outlet: Outlet) -> None:
-        context = copy.copy(self.context)
-        context.metrics = copy.copy(context.metrics)
-        started = self._begin(context, requests, outlet)
-        try:
-            results = await self.entry_point([request.row for request in requests], context)
-        except Exception as error:
-            self._fail(requests, outlet, error)
+    def run(self, calls: Sequence[WorkerCall], frontend: Frontend) -> None:
+        """One batch, to its end."""
+        work: Work = self.serve(calls, frontend)
+        if self.is_async:
+            asyncio.run(work)
         else:
-            self._finish(context, requests, outlet, results, started)
+            run_through(work)
 
     def ask(self, messages: Sequence[Message]) -> list[Reply]:
         """One batch, for a caller in this process. A reply's body starts with any chunks that were streamed."""
-        requests = [
-            HostedRequest(
-                one.id or str(uuid.uuid4()),
-                {**_PREDICTIONS_ROUTE, **one.headers},
-                [("body", one.media_type, bytearray(one.body))],
-            )
-            for one in messages
-        ]
-        if batch := self.run(requests, _Raising()):
-            asyncio.run(batch)
+        calls, frontend = list(map(call_of, messages)), _InProcess()
+        self.run(calls, frontend)
         return [
-            request.reply._replace(body=b"".join([*request.chunks, request.reply.body]))
-            for request in requests
-            if request.reply is not None
+            one.reply._replace(body=b"".join([*frontend.chunks[one], one.reply.body])) for one in calls if one.reply
         ]
 
-    def _begin(self, context: Any, requests: Sequence[HostedRequest], outlet: Outlet) -> float:
-        context.request_ids = {index: request.id for index, request in enumerate(requests)}
-        context.request_processor = list(requests)
-        context.cl_socket = HostSocket(outlet, requests, self.is_direct)
-        if context.metrics is not None:
-            context.metrics.request_ids = context.request_ids
-        if not self.is_direct:
-            outlet.begin_call(requests)
-        return time.perf_counter()
-
-    def _finish(
-        self, context: Any, requests: Sequence[HostedRequest], outlet: Outlet, results: Any, started: float
-    ) -> None:
-        if not self.is_direct:
-            outlet.end_call(requests, None)
-        if self.reports_time:
-            context.metrics.add_time("PredictionTime", round((time.perf_counter() - started) * 1000, 2))
-        try:
-            results = checked_results(results, len(requests))
-        except ResultError as error:
-            _settle_all(requests, outlet, error)
+    async def _serve_rows(self, calls: Sequence[WorkerCall], context: Any, frontend: Frontend) -> None:
+        if not calls:
             return
-        for request, result in zip(requests, results):
-            if request.reply is None:
-                try:
-                    request.answer(serialised(result), outlet)
-                except ResultError as error:
-                    _settle_all([request], outlet, error)
+        index(context, calls, Socket(frontend, calls))
+        frontend.begin(calls)
+        try:
+            results = self.entry_point([call.row for call in calls], context)
+            results = await results if self.is_async else results
+        except Exception as error:
+            frontend.end(calls, error)
+            frontend.on_escape(error)
+            _fail(calls, frontend, error)
+            return
+        frontend.end(calls, None)
+        try:
+            results = checked_results(results, len(calls))
+        except ResultError as error:
+            _fail(calls, frontend, error)
+            return
+        for position, (call, result) in enumerate(zip(calls, results)):
+            try:
+                # With continuous batching, this header tells the frontend whether to send the call again.
+                is_last = context.stopping_criteria[position](result) if context.stopping_criteria else None
+                if is_last is not None:
+                    call.add_response_property(STREAM_HEADER, "false" if is_last else "true")
+                if call.reply is None:
+                    frontend.send_reply(call, call.handlers_own(serialised(result)))
+            except Exception as error:
+                _fail([call], frontend, error)
 
-    def _fail(self, requests: Sequence[HostedRequest], outlet: Outlet, error: Exception) -> None:
-        if not self.is_direct:
-            outlet.end_call(requests, error)
-        outlet.on_escape(error)
-        _settle_all(requests, outlet, error)
 
+class _InProcess(Frontend):
+    def __init__(self) -> None:
+        self.chunks: dict[WorkerCall, list[bytes]] = defaultdict(list)
 
-class _Raising(Outlet):
+    def send_chunk(self, call: WorkerCall, chunk: Reply) -> None:
+        self.chunks[call].append(chunk.body)
+
     def on_escape(self, error: Exception) -> None:
         raise error
 
 
-def _settle_all(requests: Sequence[HostedRequest], outlet: Outlet, error: Exception) -> None:
-    if isinstance(error, CallerLeft):
-        reply = torchserve_error(503, "Prediction failed")
-    else:
-        reply = plain_fault_reply(error, ", ".join(request.id for request in requests), is_shared=False)
-    for request in requests:
-        request.settle(reply, outlet)
+def call_of(message: Message) -> WorkerCall:
+    """As it would come from TorchServe's route /predictions."""
+    body = {"body": {"content-type": message.media_type}}
+    processor = RequestProcessor({**body, "explain": "False", "url_path": "", **message.headers})
+    return RowsCall(message.id or str(uuid.uuid4()), {"body": bytearray(message.body)}, processor)
+
+
+def warm_up(host: Host, model: Model) -> None:
+    """Runs a schema's example once at load, so that the first caller does not pay for lazy start-up."""
+    example, context = model.schema.example, host.context
+    # A sequence would count the example as a step, and an async worker's loop does not run yet.
+    if not example or host.is_async or (context.model_yaml_config or {}).get("sequenceBatching"):
+        return
+    # Text goes as JSON, so that a row handler sees the `str` that callers will give it.
+    is_text = model.takes.sample_kind != "bytes" and any(spec.datatype == "BYTES" for spec in model.takes.specs)
+    body, headers = v2.write_request(example.values(), binary=not is_text, parameters={"binary_data_output": True})
+    call = WorkerCall("warm-up", {**headers, "accept": V2_PIECES}, headers["content-type"], bytearray(body))
+    call.dialect = "oip"
+    kept = dict(vars(context))
+    try:
+        host.run([call], Frontend())
+    finally:
+        vars(context).update(kept)
+    if call.reply is not None and call.reply.status >= 400:
+        if "pt2" in (context.model_yaml_config or {}):  # torch compiles at the first call
+            raise ConfigError(f"the model failed on its example, perhaps in torch.compile: {call.reply.body!r}")
+        logger.warning("The schema's example failed in warm-up: %r", call.reply.body)
+
+
+def _has_a_row(call: WorkerCall, frontend: Frontend) -> bool:
+    try:
+        return call.row is not None
+    except RequestError as error:  # a damaged form
+        frontend.send_reply(call, error_reply(error.status, str(error)))
+        return False
+
+
+def _fail(calls: Sequence[WorkerCall], frontend: Frontend, error: Exception) -> None:
+    reply = plain_fault_reply(error, ", ".join(call.id for call in calls), is_shared=False)
+    for call in calls:
+        if call.reply is None:
+            frontend.send_reply(call, reply)

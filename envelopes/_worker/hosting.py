@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Any
 
+import ts
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from ts.model_loader import TsModelLoader
 
-from envelopes._protocols.detect import DIALECT_HEADER, SCHEMA_QUERY
+from envelopes._protocols.call import SCHEMA
 from envelopes._tensors.messages import JSON
-from envelopes._worker.calls import HandleFunction
-from envelopes._worker.envelope import is_enveloped, reaches_envelope_directly
-from envelopes._worker.host import DEFAULT_METRICS_CONFIG, Host, HostedRequest
+from envelopes._worker.call import Frontend, WorkerCall
+from envelopes._worker.envelope import batcher_behind, handler_of, is_enveloped
+from envelopes._worker.handler_calls import HandleFunction
+from envelopes._worker.host import Host
 from envelopes._worker.loading import read_settings
+
+DEFAULT_METRICS_CONFIG = Path(ts.__file__).parent / "configs" / "metrics.yaml"
 
 
 def host_archive(
@@ -32,22 +37,30 @@ def host_archive(
     metrics.initialize_cache()
     metrics.model_name = name
     loaded = _Loader().load(name, str(folder), handler, gpu_id, batch_size, envelope, limits_image_pixels, metrics)
+    if "torch._dynamo" in sys.modules:
+        from envelopes._worker.compiling import check_compiler
+
+        check_compiler(handler_of(loaded._entry_point))
     return host_of(loaded._entry_point, loaded.context)
 
 
 def host_of(entry_point: HandleFunction, context: Any) -> Host:
-    return Host(entry_point, context, reaches_envelope_directly(entry_point) and _is_enabled(context))
+    return Host(entry_point, context, batcher_behind(entry_point, context))
 
 
-def schema_query(host: Host) -> HostedRequest | None:
-    """The request that a model answers with its schema. None where no envelope is there to take it."""
-    if not (is_enveloped(host.entry_point) and _is_enabled(host.context)):
+def schema_of(host: Host) -> bytes | None:
+    """None where no envelope is there to ask. Asking makes it read its settings, so that a wrong one fails the load."""
+    if not (is_enveloped(host.entry_point) and read_settings(host.context.model_yaml_config or {}).enabled):
         return None
-    return HostedRequest("schema", {"describe": "True", DIALECT_HEADER: SCHEMA_QUERY}, [("body", JSON, b"{}")])
+    call = WorkerCall("schema", {}, JSON, b"{}")
+    call.verb = SCHEMA
+    host.run([call], _Strict())
+    return call.reply.body if call.reply and call.reply.status == 200 else None
 
 
-def _is_enabled(context: Any) -> bool:
-    return read_settings(context.model_yaml_config or {}).enabled
+class _Strict(Frontend):
+    def on_escape(self, error: Exception) -> None:
+        raise error
 
 
 class _Loader(TsModelLoader):  # type: ignore[misc]

@@ -15,10 +15,10 @@ from envelopes._protocols.model import Model
 from envelopes._schema.schema import ARCHIVE_FILE, Schema, overlaid
 from envelopes._tensors.errors import ConfigError
 from envelopes._tensors.settings import Settings, check_placement
-from envelopes._worker import frontend_limits
+from envelopes._worker import java_limits
 from envelopes._worker.faults import logger
-from envelopes._worker.predictor import takes_parameters
 from envelopes._worker.row_calls import takes_bare_values
+from envelopes._worker.tensor_calls import takes_parameters
 
 
 def check_unpacked_archive(folder: Path) -> None:
@@ -49,7 +49,7 @@ def load_model(context: Any, handler: Any, takes_rows: bool) -> Model:
     if config.get("sequenceBatching"):  # a second try would advance a sequence twice
         settings = dataclasses.replace(settings, retry_alone=False)
     if settings.max_response_bytes is None:
-        settings = dataclasses.replace(settings, max_response_bytes=frontend_limits.reply_limit())
+        settings = dataclasses.replace(settings, max_response_bytes=java_limits.reply_limit())
     properties = context.system_properties
     folder = properties.get("model_dir")
     return Model(
@@ -60,16 +60,9 @@ def load_model(context: Any, handler: Any, takes_rows: bool) -> Model:
         takes_rows=takes_rows,
         takes_bare_values=takes_rows and takes_bare_values(handler),
         batch_size=properties.get("batch_size") or 1,
-        is_workflow_node=_is_workflow_node(context.model_name, context.manifest or {}),
         takes_parameters=takes_rows or takes_parameters(handler.predict),
         chat_prompt=chat_prompt if callable(chat_prompt := getattr(handler, "chat_prompt", None)) else None,
     )
-
-
-def _is_workflow_node(name: str, manifest: Mapping[str, Any]) -> bool:
-    """TorchServe names a node `workflow__node`: not its archive's name, unless it made the archive too."""
-    is_users_name = "archiverVersion" in manifest and manifest["model"].get("modelName") == name
-    return "__" in name and not is_users_name
 
 
 def _schema(config: Mapping[str, Any], handlers_own: object, folder: Path | None) -> Schema:

@@ -1,141 +1,171 @@
-"""Calls to a tensor handler, with requests joined on axis 0."""
+"""Calls to a tensor handler, which are joined on axis 0."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Hashable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from types import AsyncGeneratorType, GeneratorType
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
+from envelopes._protocols import detect
+from envelopes._protocols.call import EXPLAIN
 from envelopes._protocols.model import Model
 from envelopes._tensors.datatypes import DTYPES
 from envelopes._tensors.errors import RequestError, quote
 from envelopes._tensors.json_reader import detached
 from envelopes._tensors.messages import Reply, Request
-from envelopes._tensors.tensor import Outputs, Tensor
-from envelopes._worker import shortcut
-from envelopes._worker.calls import Caller, Job, NotShareable, Sharing, WrongCount
-from envelopes._worker.exchange import Exchange
-from envelopes._worker.predictor import Predictor
-from envelopes._worker.replies import DialectCalls, FormatOutput, check_reply_size
-from envelopes._worker.streaming import StreamEnd, drain, receiver_for
+from envelopes._tensors.tensor import Outputs, Parameters, Tensor
+from envelopes._worker.batcher import Batch
+from envelopes._worker.call import WorkerCall
+from envelopes._worker.faults import logger
+from envelopes._worker.handler_calls import FormatOutput, HandlerCalls, NotShareable, WrongCount
+from envelopes._worker.sharing import Sharing
+from envelopes._worker.streams import drain, receiver_for
 from envelopes._worker.tensor_results import as_tensors, by_name, cut, is_ambiguous, why_not_by_rows
 
 _MAX_STREAMING_KEYS = 1024
+_MOST_LOGGED_NAMES = 32  # callers choose them, and must not be able to fill the log or the memory
 
 
-class TensorCalls(DialectCalls):
-    """A job's payload is its arrays by name. Its size is their length, or 1 if they have none in common."""
+class TensorCalls(HandlerCalls):
+    """A call's payload is its arrays by name. Its count of rows is their length, or 1 if they have none in common.
 
-    def __init__(self, predictor: Predictor, model: Model, format_output: FormatOutput) -> None:
-        super().__init__(model, format_output)
-        self._predictor = predictor
-        self._streaming_keys: set[Hashable] = set()  # of jobs that were streamed; a handler may stream only for some
+    The handler is driven from outside, so that none of our private names is on a user's class.
+    """
+
+    may_be_cancelled = True
+
+    def __init__(self, handler: Any, model: Model, format_output: FormatOutput) -> None:
         is_axis_free = all(spec.shape[:1] == (-1,) for spec in (*model.takes.specs, *model.gives.specs))
-        self.sharing = Sharing(model.batch_size > 1 and model.settings.share_calls and is_axis_free, model.name)
+        is_vouched_for = getattr(handler, "_rows_are_independent", False) is True
+        super().__init__(model, Sharing(model, model.batch_size > 1 and is_axis_free, is_vouched_for), format_output)
+        self._handler = handler
+        self._explain_takes_parameters = takes_parameters(handler.explain)
+        self._streaming_keys: set[Hashable] = set()  # of calls that were streamed; a handler may stream only for some
+        self._logged_names: set[int] = set()
 
-    def job(self, exchange: Exchange, request: Request) -> Job:
+    def prepare(self, call: WorkerCall) -> None:
+        request = call.request
         if request.rows is not None:
             raise RequestError("the model takes tensors, and the request has none")
-        # An opaque tensor stays one, since an array would lose its shape.
-        arrays = {name: one.numpy() if one.datatype in DTYPES else one for name, one in request.inputs.items()}
+        arrays: dict[str, Any] = {}
+        key: tuple[Any, ...] = ()
+        length, may_join, may_be_one_sample = 0, call.verb != EXPLAIN, True
         for name, tensor in request.inputs.items():
-            if tensor.parameters and tensor.parameters.keys() != {"content_type"}:
-                self._predictor.unread_parameters.log(
-                    (key for key in tensor.parameters if key != "content_type"),
-                    f"it is on input {quote(name)}, not on the request",
-                )
-        length, key = _length_and_key(request)
-        return Job(self, exchange, request, arrays, length, None if exchange.is_explain else key)
+            shape, datatype = tensor.shape, tensor.datatype
+            if tensor.parameters and call.request is request:
+                call.request = _with_inputs_parameters(request, self._model.takes_parameters)
+            # An opaque tensor stays one, since an array would lose its shape.
+            arrays[name] = tensor.numpy() if datatype in DTYPES else tensor
+            if not shape or not shape[0] or (length and shape[0] != length) or datatype not in DTYPES:
+                length = -1
+                continue
+            length = shape[0]
+            if len(shape) > 1 or datatype == "BYTES":
+                may_be_one_sample = False
+            key += (name, datatype, shape[1:])
+        if parameters := call.request.parameters:
+            if self._model.takes_parameters:
+                key += (repr(sorted(parameters.items())),)  # repr tells 1 from 1.0 and True, which compare equal
+            elif may_join:
+                self._log_unread(parameters)
+        call.payload, call.row_count = arrays, length if length > 0 else 1
+        call.key = key if may_join and length > 0 and not may_be_one_sample else None
 
-    async def run(self, jobs: Sequence[Job], caller: Caller) -> Sequence[Any]:
-        if len(jobs) > 1 and jobs[0].key in self._streaming_keys:
+    async def run(self, calls: Sequence[WorkerCall], batch: Batch) -> Sequence[Any]:
+        first, is_shared = calls[0], len(calls) > 1
+        if is_shared and first.key in self._streaming_keys:
             raise NotShareable
-        result = await caller.invoke(partial(self._predict, jobs, caller), [job.exchange for job in jobs])
-        if type(result) is StreamEnd:
+        result = await batch.invoke(partial(self._predict, calls, batch), calls)
+        if type(result) is Reply:  # a stream's end
             return [result]
-        gives, is_shared = self._model.gives, len(jobs) > 1
+        gives = self._model.gives
         values = by_name(result, gives)
-        ends = list(accumulate([job.size for job in jobs]))
+        ends = list(accumulate([call.row_count for call in calls]))
         obstacle = why_not_by_rows(values, ends[-1])
         if obstacle:
             # A refusal's text is no output. And without a key, axis 0 of the inputs may not be the batch.
-            if jobs[0].key is not None and all(job.exchange.status < 400 for job in jobs):
+            if first.key is not None and all(call.status < 400 for call in calls):
                 self.sharing.stop(obstacle)
             if is_shared:
                 raise WrongCount(obstacle)
+        if not is_shared:
             return [values]
-        if is_shared and (not self.sharing.is_on or is_ambiguous(result, values, ends[-1], gives)):
-            if caller.may_retry():
-                raise WrongCount("the result may have the length of the call by chance")
-        return shortcut.replies(jobs, values, self._model) or (cut(values, ends) if is_shared else [values])
+        if (not self.sharing.is_on or is_ambiguous(result, values, ends[-1], gives)) and batch.may_retry(first):
+            raise WrongCount("the result may have the length of the call by chance")
+        return cut(values, ends)
 
-    def finish(self, job: Job, part: Any) -> None:
-        if type(part) is bytes:
-            check_reply_size(part, self._model)
-            job.exchange.answer_with_json(part)
-        elif type(part) is Reply:
-            check_reply_size(part.body, self._model)
-            job.exchange.answer(part)
-        elif type(part) is StreamEnd:
-            job.exchange.answer(part.reply)
-        else:
-            super().finish(shortcut.in_full(job), part)
+    def describe(self, rows: Any, context: Any) -> list[Any]:
+        return [self._handler.describe_handle()]
 
-    def outputs(self, job: Job, part: Any) -> Outputs[Tensor]:
+    def _outputs(self, call: WorkerCall, part: Any) -> Outputs[Tensor]:
         return as_tensors(part, self._model.gives)
 
-    def failure(self, job: Job, error: BaseException, is_shared: bool) -> Reply:
-        return super().failure(shortcut.in_full(job), error, is_shared)
-
-    def _predict(self, jobs: Sequence[Job], caller: Caller, context: Any) -> Any:
-        first = jobs[0]
-        if len(jobs) == 1:
-            inputs = {name: _usable(array) for name, array in first.payload.items()}
+    def _predict(self, calls: Sequence[WorkerCall], batch: Batch, context: Any) -> Any:
+        first, handler = calls[0], self._handler
+        if len(calls) == 1:
+            inputs = {name: _usable(array, first.is_on_trial) for name, array in first.payload.items()}
         else:
-            inputs = {name: _usable(np.concatenate([job.payload[name] for job in jobs])) for name in first.payload}
-        parameters = detached(dict(first.request.parameters)) if first.request.parameters else {}
-        is_explain = first.key is None and first.exchange.is_explain
-        result = self._predictor.call("explain" if is_explain else "predict", inputs, parameters, context)
-        return result if type(result) is dict else self._settled(result, jobs, caller, context)
+            inputs = {name: _usable(np.concatenate([call.payload[name] for call in calls])) for name in first.payload}
+        handler.context = context
+        if first.verb == EXPLAIN:
+            method, wants_parameters = handler.explain, self._explain_takes_parameters
+        else:
+            method, wants_parameters = handler.predict, self._model.takes_parameters
+        result = method(inputs, detached(dict(first.request.parameters))) if wants_parameters else method(inputs)
+        return result if type(result) is dict else self._settled(result, calls, batch)
 
-    def _settled(self, result: Any, jobs: Sequence[Job], caller: Caller, context: Any) -> Any:
+    def _settled(self, result: Any, calls: Sequence[WorkerCall], batch: Batch) -> Any:
         """`result`, or if that is a generator, what comes of running it. Either may have to be awaited."""
         if not isinstance(result, (GeneratorType, AsyncGeneratorType)):
-            return self._awaited(result, jobs, caller, context) if inspect.isawaitable(result) else result
+            return self._awaited(result, calls, batch) if inspect.isawaitable(result) else result
         if len(self._streaming_keys) == _MAX_STREAMING_KEYS:
             self._streaming_keys.clear()
-        self._streaming_keys.add(jobs[0].key)
-        if len(jobs) > 1:
+        self._streaming_keys.add(calls[0].key)
+        if len(calls) > 1:
             raise NotShareable
-        job = shortcut.in_full(jobs[0])
-        receiver = receiver_for(job, self.stream_of(job), self._model, caller, context)
-        return drain(result, receiver)
+        stream = detect.stream(calls[0].request, self._format_output)
+        return drain(result, receiver_for(calls[0], stream, self._model, batch.frontend))
 
-    async def _awaited(self, result: Awaitable[Any], jobs: Sequence[Job], caller: Caller, context: Any) -> Any:
-        settled = self._settled(await result, jobs, caller, context)
+    async def _awaited(self, result: Awaitable[Any], calls: Sequence[WorkerCall], batch: Batch) -> Any:
+        settled = self._settled(await result, calls, batch)
         return await settled if inspect.isawaitable(settled) else settled
 
-
-def _length_and_key(request: Request) -> tuple[int, Hashable | None]:
-    # repr tells 1 from 1.0 and True, which compare equal.
-    key: list[Any] = [repr(sorted(request.parameters.items())) if request.parameters else ""]
-    length = 0
-    may_be_one_sample = True
-    for name, tensor in request.inputs.items():
-        shape, datatype = tensor.shape, tensor.datatype
-        if not shape or not shape[0] or (length and shape[0] != length) or datatype not in DTYPES:
-            return 1, None
-        length = shape[0]
-        if len(shape) > 1 or datatype == "BYTES":
-            may_be_one_sample = False
-        key += (name, datatype, shape[1:])
-    return length or 1, None if may_be_one_sample else tuple(key)
+    def _log_unread(self, parameters: Parameters) -> None:
+        """Clients and proxies add parameters of their own, so a model that has none cannot refuse them."""
+        logged = self._logged_names
+        if len(logged) < _MOST_LOGGED_NAMES and not logged.issuperset(map(hash, parameters)):
+            for name in islice(
+                (name for name in parameters if hash(name) not in logged), _MOST_LOGGED_NAMES - len(logged)
+            ):
+                logged.add(hash(name))
+                logger.warning("A request's parameter %s has no effect, because predict takes none", quote(name))
 
 
-def _usable(array: Any) -> Any:
-    return array if isinstance(array, Tensor) or array.flags.carray else np.array(array, order="C")
+def takes_parameters(method: Callable[..., Any]) -> bool:
+    """A second argument with a default and another name, as in `predict(self, inputs, scale=2)`, is not for them."""
+    for position, argument in enumerate(inspect.signature(method).parameters.values()):
+        if argument.kind is argument.VAR_POSITIONAL:
+            return True
+        if position == 1 and argument.kind < argument.VAR_POSITIONAL:
+            return argument.default is argument.empty or argument.name.startswith("param")
+    return False
+
+
+def _with_inputs_parameters(request: Request, must_agree: bool) -> Request:
+    """The request's parameters, overlaid by its inputs', as a row handler gets them."""
+    theirs: dict[str, Any] = {}
+    for tensor in request.inputs.values():
+        for name, value in tensor.parameters.items():
+            if name != "content_type" and theirs.setdefault(name, value) != value and must_agree:
+                raise RequestError(f"inputs give parameter {quote(name)} different values, and the model takes one")
+    return request._replace(parameters={**request.parameters, **theirs})
+
+
+def _usable(array: Any, must_copy: bool = False) -> Any:
+    is_fit = isinstance(array, Tensor) or (array.flags.carray and not must_copy)
+    return array if is_fit else np.array(array, order="C")

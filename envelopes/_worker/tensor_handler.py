@@ -8,9 +8,8 @@ from types import MethodType
 from typing import Any
 
 from envelopes._schema.schema import Schema
-from envelopes._worker.envelope import AutoEnvelope, load
-from envelopes._worker.overlapping import ContextAttribute
-from envelopes._worker.predictor import PredictsTensors, marked_as_enveloping, takes_parameters
+from envelopes._worker.envelope import AutoEnvelope, PredictsTensors, load, marked_as_enveloping
+from envelopes._worker.tensor_calls import takes_parameters
 
 
 class TensorHandler(PredictsTensors):
@@ -23,7 +22,7 @@ class TensorHandler(PredictsTensors):
     schema: Schema | None = None
     model: Any = None
     device: Any = None
-    context: Any = ContextAttribute()
+    context: Any = None
     manifest: Any = None
     mapping: Any = None
     initialized = False
@@ -39,7 +38,7 @@ class TensorHandler(PredictsTensors):
         def initialize_and_warm_up(context: Any) -> None:
             handler.context = context
             initialize(context)
-            load(handler.__own_envelope(), context)
+            load(handler._envelopes_own(), context)
 
         vars(handler)["initialize"] = initialize_and_warm_up
         return handler
@@ -65,9 +64,9 @@ class TensorHandler(PredictsTensors):
 
     @marked_as_enveloping
     def handle(self, data: Any, context: Any) -> Any:
-        return self.__own_envelope().handle(data, context)
+        return self._envelopes_own().handle(data, context)
 
-    def __own_envelope(self) -> AutoEnvelope:
+    def _envelopes_own(self) -> AutoEnvelope:
         if self.__envelope is None:
             # Past any override of `handle`, which ends up here.
             self.__envelope = AutoEnvelope(MethodType(TensorHandler.handle, self))

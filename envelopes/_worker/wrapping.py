@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from envelopes._tensors.errors import ConfigError, quote
-from envelopes._worker.calls import HandleFunction
 from envelopes._worker.envelope import DIALECTS, Envelope, Wrapper, brings_envelope, load
+from envelopes._worker.handler_calls import HandleFunction
 
 
 def wrap(handler: Any, dialect: str | type[Envelope] = "auto") -> HandleFunction:

@@ -6,8 +6,7 @@ import json
 import numpy as np
 
 from envelopes import Schema, TensorHandler
-from envelopes._worker.host import HostedRequest
-from envelopes._worker.outlet import Outlet
+from envelopes._worker.call import Frontend, WorkerCall
 from envelopes.testing import LocalModel, message
 
 JSON = {"Content-Type": "application/json"}
@@ -85,6 +84,8 @@ def events(reply):
 
 def form(model, fields, headers=None):
     """Sends a `LocalModel` the fields of a multipart form: each a name, a content type and a value."""
-    request = HostedRequest("id", {"content-type": "multipart/form-data; boundary=x", **(headers or {})}, fields)
-    model._host.run([request], Outlet())
-    return request.reply
+    content_type = "multipart/form-data; boundary=x"
+    call = WorkerCall("id", {"content-type": content_type, **(headers or {})}, content_type, b"")
+    call.form, call.dialect = fields, call.headers.get("envelopes-dialect", "")
+    model._host.run([call], Frontend())
+    return call.reply

@@ -11,8 +11,7 @@ import torch
 from support.wire import data, entry, error, per_row, predicting, v2
 
 from envelopes import Envelope, Outputs, TensorHandler
-from envelopes._worker.host import HostedRequest
-from envelopes._worker.outlet import Outlet
+from envelopes._worker.call import Frontend, WorkerCall
 from envelopes.testing import LocalModel, message
 
 
@@ -142,10 +141,10 @@ class StoresIt:
 
 def overlapping(handler):
     host = LocalModel(handler, config={"asyncCommunication": True})._host
-    sent = [HostedRequest(user, {"x-user": user}, [("body", "", row(1).body)]) for user in ("first", "second")]
+    sent = [WorkerCall(user, {"x-user": user}, "", row(1).body) for user in ("first", "second")]
 
     async def both():
-        await asyncio.gather(*(host.run([request], Outlet()) for request in sent))
+        await asyncio.gather(*(host.serve([request], Frontend()) for request in sent))
 
     asyncio.run(both())
     return [request.reply for request in sent]

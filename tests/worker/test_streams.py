@@ -10,8 +10,7 @@ from support.wire import data, entry, error, events, predicting, v2
 from envelopes import RequestError, Schema
 from envelopes._protocols.streams import V2_PIECES, read_pieces
 from envelopes._protocols.v2 import read_response
-from envelopes._worker.host import HostedRequest
-from envelopes._worker.outlet import Outlet
+from envelopes._worker.call import Frontend, WorkerCall
 from envelopes.testing import LocalModel, message
 
 EVENTS = {"Accept": "text/event-stream"}
@@ -149,13 +148,16 @@ def test_a_generator_is_stopped_when_its_caller_leaves(headers):
         finally:
             made.append("closed")
 
-    class Leaving(Outlet):
-        def has_left(self, request):
+    class Leaving(Frontend):
+        def has_left(self, call):
             return len(made) > 2
 
-    request = HostedRequest("id", headers, [("body", "", text("").body)])
-    LocalModel(predicting(endless))._host.run([request], Leaving())
-    assert (made, len(request.chunks)) == (["piece"] * 3 + ["closed"], 2 * len(headers))
+        def send_chunk(self, call, chunk):
+            chunks.append(chunk)
+
+    chunks = []
+    LocalModel(predicting(endless))._host.run([WorkerCall("id", headers, "", text("").body)], Leaving())
+    assert (made, len(chunks)) == (["piece"] * 3 + ["closed"], 2 * len(headers))
 
 
 def test_an_endless_text_stops_at_the_reply_limit():

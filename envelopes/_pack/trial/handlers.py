@@ -60,7 +60,12 @@ def try_out(bench: Workbench) -> Schema:
     if not gives.specs:
         gives = Signature(observed(answers, batched=answers[0]))
     # Each further call would be a step of a sequence, and a stream is never shared.
-    if answers[0] and not streams and bench.user_settings.share_calls and not bench.plan.config.get("sequenceBatching"):
+    if (
+        answers[0]
+        and not streams
+        and bench.user_settings.share_calls is not False
+        and not bench.plan.config.get("sequenceBatching")
+    ):
         if is_tensor_handler:
             sharing.decide(bench, (*takes.specs, *gives.specs), calls[0])
         else:

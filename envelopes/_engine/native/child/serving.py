@@ -1,39 +1,53 @@
-"""A worker's life: it loads its model, and then runs the batches that the engine sends."""
+"""A worker's life: it loads its model, and then serves the calls that the engine sends."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import os
+import select
 import signal
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from envelopes._engine.native.board import CANCEL, IN_CALL, TAKEN, Board
+from envelopes._engine.native.board import CALLED, CALLER_LEFT, CANCEL, HOLD_STREAM, IN_CALL, TAKEN, Board
 from envelopes._engine.native.child.channel import Channel
-from envelopes._engine.native.child.reporting import EngineOutlet, TimedRequest
-from envelopes._engine.native.protocol import LOAD_FAILED, LOADED, METRIC, LoadOrder
+from envelopes._engine.native.child.devices import is_poisoned
+from envelopes._engine.native.protocol import (
+    BATCH_DONE,
+    CHUNK,
+    LOAD_FAILED,
+    LOADED,
+    METRIC,
+    POISONED_STATUS,
+    REPLY,
+    LoadOrder,
+)
 from envelopes._engine.row_fields import fields_of
-from envelopes._tensors.errors import RequestError
-from envelopes._tensors.messages import error_reply
+from envelopes._protocols.call import DESCRIBE, WORKFLOW_ROUTE
+from envelopes._tensors.messages import JSON_HEADERS, Reply
+from envelopes._worker.batcher import run_through
+from envelopes._worker.call import Field, Frontend, WorkerCall
+from envelopes._worker.faults import log_fault
 from envelopes._worker.host import Host
-from envelopes._worker.hosting import host_archive, schema_query
-from envelopes._worker.outlet import Outlet
+from envelopes._worker.hosting import host_archive, schema_of
 
 _METRICS_LOGGER = "ts.metrics.caching_metric"
 _WATCH_SECONDS = 0.1
+_HOLD_SECONDS = 0.002
 
 
 def serve(channel: Channel, board_file: int) -> None:
     order = LoadOrder(*channel.receive())
-    board = Board(board_file, order.slots)
+    engine = _Engine(channel, Board(board_file, order.slots))
     os.close(board_file)
-    outlet = EngineOutlet(channel, board)
-    _set_up_logging(order, outlet)
+    _set_up_logging(order, engine)
     try:
         host = host_archive(
             Path.cwd(),
@@ -45,140 +59,182 @@ def serve(channel: Channel, board_file: int) -> None:
             limits_image_pixels=order.limits_image_pixels,
             metrics_config=order.metrics_config,
         )
-        schema = _schema(host)
+        schema = schema_of(host)
     except Exception:
-        outlet.add((LOAD_FAILED, traceback.format_exc()))
-        outlet.flush()
+        engine.send((LOAD_FAILED, traceback.format_exc()))
         return
-    host.reports_time, outlet.is_async = order.sends_metrics, host.is_async
-    outlet.add((LOADED, schema))
-    outlet.flush()
-    batches = _Batches(host, board, outlet, order.decodes)
-    signal.signal(signal.SIGTERM, batches.stop_when_idle)
+    engine.host, host.reports_time, _FrameCall.decodes = host, order.sends_metrics, order.decodes
+    engine.send((LOADED, schema))
+    signal.signal(signal.SIGTERM, engine.stop_when_idle)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     if host.is_async:
-        asyncio.run(batches.run_many_at_once(channel))
+        asyncio.run(engine.serve_many_at_once())
     while True:
-        batches.run(*channel.receive())
+        run_through(engine.serve(*channel.receive()))
 
 
-class _Batches:
-    def __init__(self, host: Host, board: Board, outlet: EngineOutlet, decodes: bool) -> None:
-        self._host = host
+class _FrameCall(WorkerCall):
+    slot: int
+    handler_seconds: float = 0.0
+
+    @cached_property
+    def form(self) -> list[Field]:
+        if self.content is None or (self.route == WORKFLOW_ROUTE and self.fields):
+            return [(name, "", bytearray(value)) for name, value in self.fields]
+        content = self.content
+        return fields_of(self.content_type, self.fields, content if type(content) is bytearray else bytearray(content))
+
+
+class _Engine(Frontend):
+    """Tells the engine how its calls fare: by the board as runs begin and end, and by events for the rest.
+
+    Replies are held until the next run begins or the batch ends, so that those of one run leave in one message.
+    """
+
+    host: Host
+
+    def __init__(self, channel: Channel, board: Board) -> None:
+        self.events: list[Any] = []
+        self._channel = channel
         self._board = board
-        self._outlet = outlet
-        self._decodes = decodes
-        self._in_hand = 0
+        self._sending = threading.Lock()  # a handler may stream from a thread of its own
+        self._batches: dict[int, list[_FrameCall]] = {}  # those in hand
         self._is_stopping = False
-        self._running: dict[asyncio.Future[None], list[TimedRequest]] = {}
 
     def stop_when_idle(self, *signal_details: object) -> None:
         """A service manager such as systemd signals every process at once, and requests in flight must still end."""
         self._is_stopping = True
-        if not self._in_hand:
+        if not self._batches:
             os._exit(0)
 
-    def run(self, number: int, entries: list[Any]) -> None:
-        if requests := self._requests(entries):
-            self._host.run(requests, self._outlet)
-        self._end(number)
-
-    async def run_many_at_once(self, channel: Channel) -> None:
-        """The engine cannot see a hang in one call from the heartbeat here, so it times each, and asks for its end."""
-        loop = asyncio.get_running_loop()
-
-        def receive() -> None:
-            while True:
-                loop.call_soon_threadsafe(self._begin, *channel.receive())
-
-        threading.Thread(target=receive, daemon=True).start()
-        board = self._board
-        while True:
-            await asyncio.sleep(_WATCH_SECONDS)
-            board.heartbeat[0] = time.monotonic()
-            self._outlet.flush()
-            for task, requests in self._running.items():
-                if any(board.wishes[one.slot] == CANCEL and board.stages[one.slot] == IN_CALL for one in requests):
-                    task.cancel()
-
-    def _begin(self, number: int, entries: list[Any]) -> None:
-        requests = self._requests(entries)
-        batch = self._host.run(requests, self._outlet) if requests else None
-        if batch is None:
-            self._end(number)
-            return
-
-        def end(task: asyncio.Future[None]) -> None:
-            del self._running[task]
-            self._end(number)
-
-        task = asyncio.ensure_future(batch)
-        self._running[task] = requests
-        task.add_done_callback(end)
-
-    def _end(self, number: int) -> None:
-        self._outlet.end_batch(number)
-        self._in_hand -= 1
-        if self._is_stopping:
-            self.stop_when_idle()
-
-    def _requests(self, entries: list[Any]) -> list[TimedRequest]:
-        self._in_hand += 1
-        board, requests = self._board, []
+    async def serve(self, number: int, entries: list[Any]) -> None:
+        board, calls = self._board, self._batches.setdefault(number, [])
         board.heartbeat[0] = time.monotonic()
         memory, stages, wishes = board.memory, board.stages, board.wishes
-        for slot, request_id, (verb, dialect, route, url_path, content_type), headers, further, body in entries:
-            if dialect:
-                headers["envelopes-dialect"] = dialect
-            if route == "torchserve":
-                headers["url_path"] = url_path
-            if verb == "describe":
-                headers["describe"], body = "True", None
-            elif route in ("protocol", "torchserve"):
-                headers["explain"] = str(verb == "explain")
+        for slot, call_id, (verb, dialect, route, url_path, content_type), headers, fields, body in entries:
             if wishes[slot]:  # its caller left while the batch waited
                 continue
             stages[slot] = TAKEN
-            try:
-                content = memory[body[0] : body[1]] if type(body) is tuple else body
-                fields = [] if content is None else fields_of(content_type, further, bytearray(content))
-                if route == "workflow" and further:
-                    fields = fields[: len(further)]
-            except RequestError as error:
-                request = TimedRequest(request_id, headers, [])
-                request.slot = slot
-                request.settle(error_reply(error.status, str(error)), self._outlet)
-            else:
-                request = TimedRequest(request_id, headers, fields, self._decodes)
-                request.slot = slot
-                requests.append(request)
+            content = bytearray(memory[body[0] : body[1]]) if type(body) is tuple else body
+            call = _FrameCall(call_id, headers, content_type, None if verb == DESCRIBE else content)
+            call.slot, call.verb, call.dialect, call.route, call.url_path = slot, verb, dialect, route, url_path
+            call.fields = fields
+            calls.append(call)
         entries.clear()
-        return requests
+        try:
+            if calls:
+                await self.host.serve(calls, self)
+        finally:
+            self.send((BATCH_DONE, number))
+            del self._batches[number]
+        if self._is_stopping:
+            self.stop_when_idle()
+
+    async def serve_many_at_once(self) -> None:
+        """The engine cannot see a hang in one run from the heartbeat here, so it times each, and asks for its end."""
+        loop, board, tasks = asyncio.get_running_loop(), self._board, set()
+
+        def start(number: int, entries: list[Any]) -> None:
+            tasks.add(task := loop.create_task(self.serve(number, entries)))
+            task.add_done_callback(tasks.discard)
+
+        def receive() -> None:
+            while True:
+                loop.call_soon_threadsafe(start, *self._channel.receive())
+
+        threading.Thread(target=receive, daemon=True).start()
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            board.heartbeat[0] = time.monotonic()
+            self.send()
+            for calls in self._batches.values():
+                for call in calls:
+                    if call.task and board.wishes[call.slot] == CANCEL and board.stages[call.slot] == IN_CALL:
+                        call.task.cancel()
+
+    def begin(self, calls: Sequence[_FrameCall]) -> None:
+        if self.events:
+            self.send()
+        board, size = self._board, len(calls)
+        board.heartbeat[0] = now = time.monotonic()
+        began, stages = board.call_began, board.stages
+        for call in calls:
+            began[call.slot], stages[call.slot], call.batch_size = now, IN_CALL, size
+            call.handler_began = call.handler_began or now
+
+    def end(self, calls: Sequence[_FrameCall], error: BaseException | None) -> None:
+        if error is not None and is_poisoned(error):
+            log_fault(error, ", ".join(call.id for call in calls))
+            os._exit(POISONED_STATUS)
+        board = self._board
+        board.heartbeat[0] = now = time.monotonic()
+        began, stages = board.call_began, board.stages
+        for call in calls:
+            call.handler_seconds += now - began[call.slot]
+            stages[call.slot] = CALLED
+
+    def has_left(self, call: _FrameCall) -> bool:
+        return self._board.wishes[call.slot] >= CALLER_LEFT
+
+    def let_others_pass(self, calls: Sequence[_FrameCall]) -> None:
+        """One batch at each pause, and none inside that one, so that the long run gets on too."""
+        if len(self._batches) == 1 and not self.host.is_async and select.select([self._channel.socket], [], [], 0)[0]:
+            self.end(calls, None)
+            run_through(self.serve(*self._channel.receive()))
+            self.begin(calls)
+
+    def send_chunk(self, call: _FrameCall, chunk: Reply) -> None:
+        self.send((CHUNK, call.slot, _status(chunk.status), _headers(chunk.headers), chunk.body))
+        while self._is_held(call) and not self.host.is_async:  # there, a wait would hold up every other run
+            time.sleep(_HOLD_SECONDS)
+
+    async def wait_for_reader(self, call: _FrameCall) -> None:
+        while self._board.wishes[call.slot] == HOLD_STREAM and self._is_held(call):
+            await asyncio.sleep(_HOLD_SECONDS)
+
+    def send_reply(self, call: _FrameCall, reply: Reply) -> None:
+        if call.reply is not None:  # a handler has ended its stream with an error
+            return
+        body, headers, status = call.reply = reply
+        sent_headers = None if headers is JSON_HEADERS else _headers(headers)
+        timings = call.handler_began, call.handler_seconds, call.batch_size
+        self.events.append((REPLY, call.slot, 200 if status == 200 else _status(status), sent_headers, body, *timings))
+        if len(self.events) == 1 and self.host.is_async and asyncio._get_running_loop() is not None:
+            asyncio.get_running_loop().call_soon(self.send)
+
+    def send(self, *more: tuple[Any, ...]) -> None:
+        """With the events that were held."""
+        with self._sending:
+            events = self.events[:]
+            del self.events[: len(events)]
+            if events or more:
+                self._channel.send([*events, *more])
+
+    def _is_held(self, call: _FrameCall) -> bool:
+        """Starts the timeout anew, as each chunk does under TorchServe, and as waiting for a slow reader must."""
+        board, now = self._board, time.monotonic()
+        call.handler_seconds += now - board.call_began[call.slot]
+        board.heartbeat[0] = board.call_began[call.slot] = now
+        return bool(board.wishes[call.slot] == HOLD_STREAM)
 
 
-class _Strict(Outlet):
-    def on_escape(self, error: Exception) -> None:
-        raise error
+def _status(status: Any) -> int:
+    return int(status) if isinstance(status, int) and 200 <= status <= 599 else 500
 
 
-def _schema(host: Host) -> bytes | None:
-    """Asking also makes the envelope read its settings, so that a wrong one fails the load and not each request."""
-    query = schema_query(host)
-    if query is not None and (batch := host.run([query], _Strict())):
-        loop = asyncio.new_event_loop()
-        loop.run_until_complete(batch)
-        loop.close()
-    return query.reply.body if query and query.reply and query.reply.status == 200 else None
+def _headers(headers: Mapping[Any, Any]) -> dict[str, str]:
+    """Only plain strings can be sent, and a handler with no envelope may have set anything."""
+    return {f"{name}".lower(): "".join([f"{value}", ""]) for name, value in headers.items()}
 
 
-def _set_up_logging(order: LoadOrder, outlet: EngineOutlet) -> None:
+def _set_up_logging(order: LoadOrder, engine: _Engine) -> None:
     """As in TorchServe's worker, whose package reports a metric by logging it."""
 
     def divert(record: logging.LogRecord) -> bool:
         if record.levelno != logging.INFO:
             return True
         if order.sends_metrics:
-            outlet.add((METRIC, record.getMessage()))
+            engine.events.append((METRIC, record.getMessage()))
         return order.verbose
 
     logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.INFO)

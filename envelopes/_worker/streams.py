@@ -6,9 +6,10 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Generator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 from envelopes._protocols import detect
+from envelopes._protocols.call import EXPLAIN
 from envelopes._protocols.model import Model
 from envelopes._protocols.notes import NOTES
 from envelopes._protocols.streams import EVENT_STREAM, HEADERS, StreamWriter
@@ -17,19 +18,13 @@ from envelopes._tensors.datatypes import bytes_array
 from envelopes._tensors.errors import RequestError, ResultError, quote
 from envelopes._tensors.messages import Reply
 from envelopes._tensors.tensor import Outputs, Shape, Tensor, holds_json, trusted_tensor
-from envelopes._worker.calls import Caller, Job
-from envelopes._worker.outlet import CallerLeft
-from envelopes._worker.replies import check_reply_size, reply_too_large
+from envelopes._worker.call import CallerLeft, Frontend, WorkerCall
 from envelopes._worker.tensor_results import as_tensors, by_name
 
 
-class StreamEnd(NamedTuple):
-    reply: Reply
-
-
 class Receiver(ABC):
-    def __init__(self, job: Job, model: Model, caller: Caller) -> None:
-        self._job, self._model, self._caller = job, model, caller
+    def __init__(self, call: WorkerCall, model: Model, frontend: Frontend) -> None:
+        self._call, self._model, self._frontend = call, model, frontend
         self._notes: dict[str, Tensor] = {}  # the last value of each
 
     def take(self, result: Any) -> None:
@@ -40,10 +35,10 @@ class Receiver(ABC):
             note = outputs.pop(name)
             self._notes[name] = Tensor(name, note.numpy().copy())
         if outputs:
-            self._take_outputs(outputs if self._job.exchange.is_explain else conforming_outputs(outputs, gives))
+            self._take_outputs(outputs if self._call.verb == EXPLAIN else conforming_outputs(outputs, gives))
 
     async def wait_for_reader(self) -> None:
-        await self._caller.wait_for_reader(self._job.exchange)
+        await self._frontend.wait_for_reader(self._call)
 
     def end(self) -> Any:
         self._check_on_caller()
@@ -53,20 +48,20 @@ class Receiver(ABC):
     def _take_outputs(self, outputs: Outputs[Tensor]) -> None: ...
 
     @abstractmethod
-    def _result(self) -> StreamEnd | Outputs[Tensor]: ...
+    def _result(self) -> Reply | Outputs[Tensor]: ...
 
     def _check_on_caller(self) -> None:
-        exchange = self._job.exchange
-        if self._caller.has_left(exchange):
+        call = self._call
+        if self._frontend.has_left(call):
             raise CallerLeft
-        if exchange.status >= 400:
-            refusal = RequestError(exchange.status_phrase or "the handler refused")
-            refusal.status = exchange.status
+        if call.status >= 400:
+            refusal = RequestError(call.get_response_status_phrase() or "the handler refused")
+            refusal.status = call.status
             raise refusal
 
 
-def receiver_for(job: Job, stream: StreamWriter | None, model: Model, caller: Caller, context: Any) -> Receiver:
-    return _Joiner(job, model, caller) if stream is None else _Sender(job, model, caller, stream, context)
+def receiver_for(call: WorkerCall, stream: StreamWriter | None, model: Model, frontend: Frontend) -> Receiver:
+    return _Joiner(call, model, frontend) if stream is None else _Sender(call, model, frontend, stream)
 
 
 def drain(pieces: Generator[Any, None, Any] | AsyncGenerator[Any, None], receiver: Receiver) -> Any:
@@ -108,34 +103,34 @@ def _with_returned(pieces: Generator[Any, None, Any]) -> Generator[Any, None, No
 
 
 class _Sender(Receiver):
-    def __init__(self, job: Job, model: Model, caller: Caller, stream: StreamWriter, context: Any) -> None:
-        super().__init__(job, model, caller)
-        self._stream, self._context = stream, context
+    def __init__(self, call: WorkerCall, model: Model, frontend: Frontend, stream: StreamWriter) -> None:
+        super().__init__(call, model, frontend)
+        self._stream = stream
 
     def _take_outputs(self, outputs: Outputs[Tensor]) -> None:
-        from ts.handler_utils.utils import send_intermediate_predict_response
-
-        exchange, media_type = self._job.exchange, self._stream.media_type
+        call = self._call
         if chunk := self._stream.piece(outputs):
-            check_reply_size(chunk, self._model)
-            exchange.answer(Reply(b"", HEADERS[media_type]))
-            exchange.has_sent_event = media_type == EVENT_STREAM
-            send_intermediate_predict_response([chunk], {0: exchange.id}, "Piece", 200, self._context)
+            reply = call.outgoing(self._reply(chunk))
+            call.is_in_stream, call.stream_type = True, self._stream.media_type
+            self._frontend.send_chunk(call, reply)
 
-    def _result(self) -> StreamEnd | Outputs[Tensor]:
-        if self._stream.media_type != EVENT_STREAM and not self._job.exchange.has_streamed:
+    def _result(self) -> Reply | Outputs[Tensor]:
+        if self._stream.media_type != EVENT_STREAM and not self._call.has_streamed:
             return Outputs({})  # a gRPC caller needs one message at least
-        body = self._stream.end(self._notes)
-        check_reply_size(body, self._model)
-        return StreamEnd(Reply(body, HEADERS[self._stream.media_type]))
+        return self._reply(self._stream.end(self._notes))
+
+    def _reply(self, body: bytes) -> Reply:
+        self._call.handler.check_reply_size(len(body))
+        media_type = self._stream.media_type
+        return Reply(body, HEADERS.get(media_type) or {"content-type": media_type})
 
 
 class _Joiner(Receiver):
     """Adds each element of a piece to the same element of those before it."""
 
-    def __init__(self, job: Job, model: Model, caller: Caller) -> None:
-        super().__init__(job, model, caller)
-        self._wanted = detect.wanted_outputs(job.request)
+    def __init__(self, call: WorkerCall, model: Model, frontend: Frontend) -> None:
+        super().__init__(call, model, frontend)
+        self._wanted = detect.wanted_outputs(call.request)
         self._texts: dict[str, tuple[Shape, list[bytearray]]] = {}
         self._parameters: dict[str, Any] = {}
         self._given: dict[str, None] = {}  # the names of all outputs, wanted or not
@@ -155,9 +150,7 @@ class _Joiner(Receiver):
             for text, element in zip(texts, tensor.numpy().flat):
                 text += element
                 self._length += len(element)
-        limit = self._model.settings.max_response_bytes
-        if limit is not None and self._length > limit:
-            raise reply_too_large(self._length, limit)
+        self._call.handler.check_reply_size(self._length)
 
     def _result(self) -> Outputs[Tensor]:
         outputs: Outputs[Tensor] = Outputs(self._notes, self._parameters)
@@ -178,11 +171,11 @@ class _Joiner(Receiver):
     def _take_empty_texts(self) -> None:
         """No pieces join into an empty text, where the schema or the route says that the output is one."""
         names = [spec.name for spec in self._model.gives.specs if spec.datatype == "BYTES"]
-        if not names and detect.reads_notes(self._job.request):
+        if not names and detect.reads_notes(self._call.request):
             names = self._wanted
         if not names:
             raise ResultError("the handler yielded no outputs")
-        self._take_outputs(Outputs({name: Tensor(name, [b""] * self._job.size) for name in names}))
+        self._take_outputs(Outputs({name: Tensor(name, [b""] * self._call.row_count) for name in names}))
 
     def _refusal(self, name: str) -> RequestError:
         return RequestError(

@@ -1,0 +1,145 @@
+"""TorchServe's context, as a handler sees it during one run."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from typing import Any
+
+from ts.context import Context
+
+from envelopes._worker.call import CallerLeft, Frontend, WorkerCall
+
+_current: ContextVar[tuple[Any, Any]] = ContextVar("envelopes_run", default=(None, None))  # a handler and its context
+
+
+class Socket:
+    """`context.cl_socket`, to which `send_intermediate_predict_response` writes."""
+
+    __slots__ = ("calls", "frontend")
+
+    def __init__(self, frontend: Frontend, calls: Sequence[WorkerCall]) -> None:
+        self.frontend = frontend
+        self.calls = calls
+
+    def sendall(self, frame: bytes) -> None:
+        for call in self.calls:
+            call.is_in_stream = True
+        self.frontend.send_frame(frame, self.calls)
+
+
+class _MetricIds(dict[int, str]):
+    """TorchServe joins `values()` into each metric's log line, where a call of many rows belongs once."""
+
+    def values(self) -> Any:
+        return dict.fromkeys(super().values()).keys()
+
+
+def index(context: Any, owners: Sequence[WorkerCall], socket: Socket | None) -> None:
+    """Puts `owners[i]` behind index i."""
+    ids = context.request_ids = dict(enumerate([owner.id for owner in owners]))
+    context.request_processor, context.cl_socket = list(owners), socket
+    if context.metrics is not None:
+        context.metrics.request_ids = _MetricIds(ids)
+
+
+def pause(context: Any) -> None:
+    """For a packed model, between the slices of a long run. Other calls may run meanwhile, on the same handler.
+
+    Raises `CallerLeft` once nobody waits for this run.
+    """
+    socket = getattr(context, "cl_socket", None)
+    if type(socket) is Socket:
+        owners = context.request_processor
+        socket.frontend.let_others_pass(socket.calls)
+        index(context, owners, socket)
+        if all(map(socket.frontend.has_left, socket.calls)):
+            raise CallerLeft
+
+
+def own_copy(context: Any) -> Any:
+    """For a run that overlaps with others."""
+    context = copy.copy(context)
+    context.metrics = copy.copy(context.metrics)
+    return context
+
+
+class OverlappingContexts:
+    """`self.context` of an async handler, which gives each of its overlapping runs that run's own.
+
+    The tasks that a run starts inherit its context, and so do `asyncio.to_thread` and `run_in_executor`, even once
+    the run has ended. No other thread can be traced to a run. It gets the context of the only run in progress, unless
+    there are several, or one has ever failed or timed out and may have left a thread behind. Then it gets the
+    context of loading, which knows no request.
+    """
+
+    def __init__(self, handler: Any) -> None:
+        self._handler = handler
+        self._running: dict[int, Any] = {}
+        self._may_have_strays = False
+        attributes = getattr(handler, "__dict__", None)
+        if attributes is not None and inspect.getattr_static(type(handler), "context", None) in (None, _ATTRIBUTE):
+            attributes[_ContextAttribute.OWNER] = self
+            type(handler).context = _ATTRIBUTE
+
+    @contextmanager
+    def running(self, context: Any) -> Iterator[None]:
+        _trace_executors(asyncio.get_running_loop())
+        self._running[id(context)], token = context, _current.set((self._handler, context))
+        try:
+            yield
+        except BaseException:
+            self._may_have_strays = True
+            raise
+        finally:
+            del self._running[id(context)]
+            _current.reset(token)
+
+    def current(self) -> Any:
+        handler, context = _current.get()
+        if handler is self._handler:
+            return context
+        running = list(self._running.values())
+        return running[0] if len(running) == 1 and not self._may_have_strays else None
+
+
+class _ContextAttribute:
+    """A handler may also keep something else under this name, which is then left alone."""
+
+    OWNER = "_envelopes_contexts"
+
+    def __get__(self, handler: Any, owner: Any = None) -> Any:
+        if handler is None:
+            return None
+        stored = vars(handler).get("context")
+        current = self._current(handler) if stored is None or isinstance(stored, Context) else None
+        return stored if current is None else current
+
+    def __set__(self, handler: Any, value: Any) -> None:
+        if not isinstance(value, Context) or self._current(handler) is None:
+            vars(handler)["context"] = value
+
+    def _current(self, handler: Any) -> Any:
+        contexts = vars(handler).get(self.OWNER)
+        return contexts and contexts.current()
+
+
+_ATTRIBUTE = _ContextAttribute()
+
+
+def _trace_executors(loop: Any) -> None:
+    """asyncio hands its context variables to a thread only in `to_thread`."""
+    if type(loop).__module__.startswith("asyncio.") and "run_in_executor" not in vars(loop):
+        untraced = loop.run_in_executor
+
+        def run_in_executor(executor: Any, function: Any, *arguments: Any) -> Any:
+            if executor is None or isinstance(executor, ThreadPoolExecutor):
+                return untraced(executor, copy_context().run, function, *arguments)
+            return untraced(executor, function, *arguments)
+
+        loop.run_in_executor = run_in_executor
