@@ -141,12 +141,23 @@ class LocalModel:
             raise ValueError(f"{len(requests)} requests need {wanted} to be one batch")
         messages = [one if isinstance(one, Message) else _v2_message(one, NO_PARAMETERS) for one in requests]
         messages = [one._replace(id=one.id or f"request-{index}") for index, one in enumerate(messages)]
-        for index, (one, batched) in enumerate(zip(messages, self.send_batch(messages))):
+        for index, (one, batched) in enumerate(zip(messages, self._send_unchecked(messages))):
             alone, together = _content(self.send(one)), _content(batched)
             if not _is_close(alone, together, tolerance):
                 raise AssertionError(
                     f"request {index} is answered {alone!r:.600} alone, but {together!r:.600} in the batch"
                 )
+
+    def _send_unchecked(self, messages: Sequence[Message]) -> list[Reply]:
+        """A worker's own check of its first shared calls would hide the fault that the caller is looking for."""
+        if self._host.batcher is None:
+            return self.send_batch(messages)
+        sharing = self._host.batcher.handler.sharing
+        was_checked, sharing.is_checked = sharing.is_checked, False
+        try:
+            return self.send_batch(messages)
+        finally:
+            sharing.is_checked = was_checked
 
     def _run(self, action: Callable[[], _Result]) -> _Result:
         with self._folder.entered() if self._folder else nullcontext():

@@ -146,7 +146,7 @@ def is_enveloped(entry_point: HandleFunction) -> bool:
 
 
 def batcher_behind(entry_point: HandleFunction, context: Any) -> Batcher | None:
-    """The batcher that `entry_point` leads to, unless code of the user's stands between, and may see rows or results."""
+    """The batcher that `entry_point` leads to, unless the user's code stands between, and may see rows or results."""
     owner: Any = getattr(entry_point, "__self__", entry_point)
     if isinstance(owner, Envelope):
         binding = owner._envelopes_binding

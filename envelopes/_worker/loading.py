@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def load_model(context: Any, handler: Any, takes_rows: bool) -> Model:
     config = context.model_yaml_config or {}
     settings = read_settings(config)
     for doubt in check_placement(config):
-        logger.warning("%s", doubt)
+        _warn_once(doubt)
     if config.get("sequenceBatching"):  # a second try would advance a sequence twice
         settings = dataclasses.replace(settings, retry_alone=False)
     if settings.max_response_bytes is None:
@@ -63,6 +64,12 @@ def load_model(context: Any, handler: Any, takes_rows: bool) -> Model:
         takes_parameters=takes_rows or takes_parameters(handler.predict),
         chat_prompt=chat_prompt if callable(chat_prompt := getattr(handler, "chat_prompt", None)) else None,
     )
+
+
+@cache
+def _warn_once(doubt: str) -> None:
+    """A tensor handler is loaded for its own envelope, and again for the server's."""
+    logger.warning("%s", doubt)
 
 
 def _schema(config: Mapping[str, Any], handlers_own: object, folder: Path | None) -> Schema:

@@ -181,7 +181,7 @@ class RowCalls(HandlerCalls):
 
 
 class PlainCalls(RowCalls):
-    """Calls in no dialect reach the handler, and are answered, as with no envelope. Errors are in TorchServe's words."""
+    """Calls in no dialect reach the handler, and are answered, as with no envelope. Errors are TorchServe's."""
 
     may_be_checked = False  # TorchServe itself would have joined them
 

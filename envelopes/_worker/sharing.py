@@ -29,14 +29,14 @@ class Sharing:
     def __init__(self, model: Model, is_possible: bool = True, is_vouched_for: bool = False) -> None:
         setting = model.settings.share_calls
         self.is_on = is_possible and setting is not False
-        self._is_checked = not (setting or is_vouched_for)
+        self.is_checked = not (setting or is_vouched_for)
         self._model_name = model.name
         self._joined = self._next_check = self._checks = 0
         self._seconds = 0.0
 
     def is_due_a_check(self, calls: int) -> bool:
         self._joined += calls
-        return self._is_checked and self._joined >= self._next_check
+        return self.is_checked and self._joined >= self._next_check
 
     def count_check(self, seconds: float) -> None:
         self._checks += 1

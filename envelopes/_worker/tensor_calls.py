@@ -28,6 +28,7 @@ from envelopes._worker.streams import drain, receiver_for
 from envelopes._worker.tensor_results import as_tensors, by_name, cut, is_ambiguous, why_not_by_rows
 
 _MAX_STREAMING_KEYS = 1024
+_UNREAD = "A request's parameter %s has no effect, because predict has no argument named parameters"
 _MOST_LOGGED_NAMES = 32  # callers choose them, and must not be able to fill the log or the memory
 
 
@@ -143,7 +144,7 @@ class TensorCalls(HandlerCalls):
                 (name for name in parameters if hash(name) not in logged), _MOST_LOGGED_NAMES - len(logged)
             ):
                 logged.add(hash(name))
-                logger.warning("A request's parameter %s has no effect, because predict takes none", quote(name))
+                logger.warning(_UNREAD, quote(name))
 
 
 def takes_parameters(method: Callable[..., Any]) -> bool:

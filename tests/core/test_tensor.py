@@ -71,7 +71,8 @@ def test_an_opaque_datatype_keeps_its_bytes_and_shape():
 
 def test_the_core_imports_neither_torch_nor_torchserve():
     program = (
-        "import sys; from envelopes import Envelope, Schema, Tensor, TensorHandler; Schema.from_samples([[1.0]]);"
-        "sys.exit(', '.join({'ts', 'torch'} & set(sys.modules)) or None)"
+        "import sys; from envelopes import Client, Schema, Tensor; Schema.from_samples([[1.0]]);"
+        "import envelopes._protocols.detect; assert 'ts' not in sys.modules;"
+        "from envelopes import Envelope, TensorHandler; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr == ""

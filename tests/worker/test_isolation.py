@@ -134,7 +134,7 @@ GUILTY_AND_INNOCENT = [v2(entry("x", [0]), id="ticket")._replace(id="id-0"), v2(
         (PredictionException("declined", 429), 429, "declined"),
         (MemoryError(), 507, "out of memory in request id-0 ('ticket')"),
         (torch.cuda.OutOfMemoryError("secret"), 507, "out of memory in request id-0 ('ticket')"),
-        (KeyError("secret"), 500, "KeyError in request id-0 ('ticket'); the server's log has the details"),
+        (RuntimeError("secret"), 500, "RuntimeError in request id-0 ('ticket'); the server's log has the details"),
         (asyncio.CancelledError(), 500, "CancelledError in request id-0 ('ticket'); the server's log has the details"),
         (SystemExit(1), 500, "SystemExit in request id-0 ('ticket'); the server's log has the details"),
     ],

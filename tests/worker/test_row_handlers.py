@@ -154,7 +154,7 @@ def test_the_context_is_the_same_object_and_is_indexed_by_rows():
     sent = [
         v2(entry("x", ["."] * n, datatype="BYTES"), headers={"x-caller": f"c{n}"})._replace(id=f"id{n}") for n in (2, 1)
     ]
-    replies = LocalModel(handle).send_batch(sent)
+    replies = LocalModel(handle, config={"envelope": {"share_calls": True}}).send_batch(sent)
     assert [(data(reply), reply.headers["x-served"]) for reply in replies] == [(["id2", "id2"], "c2"), (["id1"], "c1")]
     assert len(contexts) == 2
     assert contexts[0] is contexts[1]

@@ -130,7 +130,9 @@ def test_what_a_generator_returns_is_its_last_piece():
 
 
 def test_a_handler_that_does_not_yield_gives_one_event_and_shares_its_call():
-    model = LocalModel(predicting(lambda inputs, _: [len(inputs["text"])] * 2), config={"batchSize": 2})
+    model = LocalModel(
+        predicting(lambda inputs, _: [len(inputs["text"])] * len(inputs["text"])), config={"batchSize": 2}
+    )
     streamed, plain = model.send_batch([text("a", EVENTS), text("b", {"Accept": V2_PIECES})])
     assert [one["outputs"][0]["data"] for one in events(streamed)] == [[2]]
     assert read_response(message(plain.body, plain.headers)).outputs["output-0"].numpy().tolist() == [2]

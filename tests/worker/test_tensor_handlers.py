@@ -20,7 +20,8 @@ def call_sizes(requests, schema=None, **config):
         sizes.append(len(next(iter(inputs.values()))))
         return inputs
 
-    model = LocalModel(predicting(predict, schema), config={"batchSize": 8, **config})
+    envelope = {"share_calls": True, **config.pop("envelope", {})}
+    model = LocalModel(predicting(predict, schema), config={"batchSize": 8, "envelope": envelope, **config})
     assert {reply.status for reply in model.send_batch(requests)} == {200}
     return sizes
 
@@ -184,13 +185,11 @@ def test_the_log_says_once_of_each_parameter_that_it_has_no_effect(caplog):
     assert all(len(message) < 300 and "\n" not in message for message in caplog.messages)
 
 
-def test_the_log_says_that_an_inputs_parameters_have_no_effect(caplog):
-    model = LocalModel(predicting(lambda inputs, _: inputs))
-    for parameters in ({"content_type": "np"}, {"max_tokens": 3}):
-        assert model.send(v2({**entry("x", [1], [1]), "parameters": parameters})).status == 200
-    assert caplog.messages == [
-        "A request's parameter 'max_tokens' has no effect, because it is on input 'x', not on the request"
-    ]
+def test_an_inputs_parameters_reach_predict_unless_two_inputs_disagree():
+    model = LocalModel(predicting(lambda _, parameters: [parameters["k"], len(parameters)]))
+    x, y = (entry(name, [1], parameters={"k": k, "content_type": "np"}) for name, k in (("x", 3), ("y", 4)))
+    assert data(model.send(v2(x, parameters={"k": 1}))) == [3, 1]
+    assert "different values" in error(model.send(v2(x, y)), 400)
 
 
 def test_an_argument_with_a_default_is_not_taken_for_the_parameters():

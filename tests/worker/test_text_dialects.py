@@ -33,7 +33,7 @@ def said(reply, status=400):
 
 def test_openai_and_v2_callers_share_a_call_and_each_has_its_own_usage():
     handler = Embedder()
-    first, second, third = LocalModel(handler, config={"batchSize": 4}).send_batch(
+    first, second, third = LocalModel(handler, config={"batchSize": 4, "envelope": {"share_calls": True}}).send_batch(
         [
             asking("openai-embeddings", model="m", input=["a b c", "d"]),
             v2(entry("text", ["e f"], datatype="BYTES")),
