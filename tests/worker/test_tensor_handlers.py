@@ -5,7 +5,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from support.wire import CSV, NPY, Echo, data, entry, npy, outputs, predicting, v2, v2_binary
+from support.wire import CSV, NPY, Echo, data, entry, error, npy, outputs, predicting, v2, v2_binary
 
 from envelopes import Envelope, OipEnvelope, Schema, Tensor, TensorHandler
 from envelopes.testing import LocalModel, message
