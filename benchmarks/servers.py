@@ -43,7 +43,7 @@ def started(name: str, speaks_v1: bool = False, declares_schema: bool = False) -
             for model, keywords in TENSOR_MODELS.items():
                 config = {**keywords.get("config", {}), "minWorkers": 1, "maxWorkers": 1}
                 if declares_schema:  # perf_analyzer makes its requests from it
-                    tensors = [{"name": "x", "datatype": "FP32", "shape": [-1, -1]}]
+                    tensors = [{"name": "x", "datatype": "FP32", "shape": [-1] * (2 if model == "echo" else 4)}]
                     config["envelope"] = {"inputs": tensors}
                 archive(store, model, keywords["handler"], config)
             with gateway(store, "--engine", "native" if name.startswith("native") else "torchserve") as running:

@@ -79,7 +79,7 @@ def _checked_load(name: str, address: str, workload: Workload) -> Load | None:
     if name.endswith("grpc"):
         if workload.encoding == "instances" or workload == WORKLOADS["image-json"]:
             return None
-        return partial(grpc_load, address, _checked_grpc_request(address, workload))
+        return partial(grpc_load, address, checked_grpc_request(address, workload))
     if workload.encoding in _NOT_SPOKEN.get(name.lower(), ()):
         return None
     body, headers = workload.request()
@@ -91,7 +91,7 @@ def _checked_load(name: str, address: str, workload: Workload) -> Load | None:
     return partial(http_load, address + workload.path, body, headers)
 
 
-def _checked_grpc_request(address: str, workload: Workload) -> bytes:
+def checked_grpc_request(address: str, workload: Workload) -> bytes:
     request = service_pb2.ModelInferRequest(model_name=workload.model, raw_input_contents=[workload.array.tobytes()])
     request.inputs.add(name="x", datatype="FP32", shape=workload.shape)
     serialized: bytes = request.SerializeToString()

@@ -155,7 +155,7 @@ def _check(options: Options) -> None:
 def _check_platform() -> None:
     if os.name != "posix":
         raise click.ClickException("envelopes serve runs on Linux and macOS; on Windows, use WSL or torchserve --start")
-    require_extra("serve", "envelopes serve", "httptools", "uvloop", "grpc", "prometheus_client", "python_multipart")
+    require_extra("serve", "envelopes serve", "httptools", "uvloop", "ngh2", "prometheus_client", "python_multipart")
 
 
 def _run(options: Options) -> None:

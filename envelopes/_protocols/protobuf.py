@@ -70,12 +70,23 @@ def field_start(number: int, length: int) -> bytes:
     return bytes(start)
 
 
-def only_fields(parts: Sequence[Buffer], numbers: Collection[int]) -> bytes:
-    """The message that is in `parts`, with no other fields than these. The others are not touched."""
-    ends = list(accumulate(map(len, parts)))
-    return b"".join(
-        [_cut(parts, ends, start, end) for tag, start, _, end in _fields(parts, ends) if tag >> 3 in numbers]
-    )
+def first_field(start: bytes) -> bytes:
+    """As much of field 1 as is in the start of a message. Encoders write fields in order, though they need not."""
+    if start[:1] != field_start(1, 0)[:1] or len(start) < 2:
+        return b""
+    length, used = _varint(start, 1)
+    return start[used : used + length]
+
+
+def only_fields(parts: Sequence[Buffer], numbers: Collection[int]) -> tuple[bytes, set[int]]:
+    """The message that is in `parts` with no fields but these, and the numbers of the others, which are not touched."""
+    ends, kept, others = list(accumulate(map(len, parts))), [], set()
+    for tag, start, _, end in _fields(parts, ends):
+        if tag >> 3 in numbers:
+            kept.append(_cut(parts, ends, start, end))
+        else:
+            others.add(tag >> 3)
+    return b"".join(kept), others
 
 
 def without_field(data: Buffer, number: int) -> tuple[Buffer, list[memoryview]]:

@@ -53,22 +53,20 @@ class Answer(v2_grpc.Answer):
 
 def model_spec(parts: Sequence[Buffer]) -> Any:
     """All that the server reads of a request."""
-    return parsed(messages().PredictRequest, only_fields(parts, [_MODEL_SPEC])).model_spec
+    return parsed(messages().PredictRequest, only_fields(parts, [_MODEL_SPEC])[0]).model_spec
 
 
 def parse(message: Message, model: Model) -> Request:
-    document, contents, answer = translate(message.body, model)
-    found = v2_grpc.read(document, contents, model)
-    answer.wanted = found.wanted
-    return Request(found.inputs, found.parameters, answer)
+    found = v2_grpc.read(*translate(message.body, model.settings), model)
+    return Request(found.inputs, found.parameters, Answer(model, message.id, found.wanted, False))
 
 
-def translate(body: Buffer, model: Model) -> tuple[dict[str, Any], list[Buffer], v2_grpc.Answer]:
-    """The request in v2's binary form, and what writes its outputs."""
+def translate(body: Buffer, limits: Settings) -> tuple[dict[str, Any], list[Buffer]]:
+    """As `v2_grpc.translate`."""
     request = parsed(messages().PredictRequest, body)
     if not request.inputs:
         raise RequestError("a PredictRequest needs one or more inputs")
-    inputs = read_inputs(request.inputs, model.settings)
+    inputs = read_inputs(request.inputs, limits)
     contents = [write_raw(tensor) for tensor in inputs]
     document: dict[str, Any] = {
         "inputs": [v2_grpc.entry(one.name, one.datatype, one.shape, raw, EMPTY) for one, raw in zip(inputs, contents)],
@@ -76,7 +74,7 @@ def translate(body: Buffer, model: Model) -> tuple[dict[str, Any], list[Buffer],
     }
     if request.output_filter:
         document["outputs"] = [{"name": name, "parameters": {"binary_data": True}} for name in request.output_filter]
-    return document, contents, Answer(model, "", (), False)
+    return document, contents
 
 
 def read_inputs(protos: Mapping[str, Any], limits: Settings) -> list[Tensor]:

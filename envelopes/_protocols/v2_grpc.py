@@ -53,6 +53,7 @@ _CONTENTS_FIELDS = {
 }
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _UNCHECKED = DTYPES.keys() - {"BOOL", "BYTES"}  # any bytes of the right length are values of these
+_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _MOST_LAYOUTS = 1024
 
 
@@ -62,7 +63,10 @@ class Routing(NamedTuple):
     name: str
     version: str
     id: str = ""
+    is_raw: bool = False
     sequence_id: str = ""
+    sequence_start: bool = False
+    sequence_end: bool = False
 
 
 class Answer:
@@ -144,19 +148,22 @@ class _Contents(BinarySection):
 
 
 def routing(parts: Sequence[Buffer], size: int) -> Routing:
-    head = b"".join(parts) if size < SKIMMED_FROM else only_fields(parts, _ROUTING_FIELDS)
+    head, others = (b"".join(parts), ()) if size < SKIMMED_FROM else only_fields(parts, _ROUTING_FIELDS)
     request = parsed(messages().ModelInferRequest, head)
-    sequence_id = None
-    if b"sequence_id" in head and "sequence_id" in request.parameters:
-        sequence_id = next((value for _, value in request.parameters["sequence_id"].ListFields()), None)
-    return Routing(request.model_name, request.model_version, request.id, str(sequence_id or ""))  # 0 is no id
+    is_raw = _RAW_INPUT in others or bool(request.raw_input_contents)
+    if b"sequence_" not in head:
+        return Routing(request.model_name, request.model_version, request.id, is_raw)
+    found = _read_parameters({name: request.parameters[name] for name in _SEQUENCE_PARAMETERS})
+    sequence_id, start, end = map(found.get, _SEQUENCE_PARAMETERS)
+    sequence = str(sequence_id or ""), start is True, end is True  # to Triton, 0 is no id
+    return Routing(request.model_name, request.model_version, request.id, is_raw, *sequence)
 
 
 def parse(message: Message, model: Model, is_streamed: bool = False) -> Request:
     request, raw = _taken_apart(message.body)
     request_id = request.id or message.id
     request.ClearField("id")
-    key = (request.SerializeToString(), *map(len, raw)) if raw else ()
+    key: tuple[Any, ...] = (request.SerializeToString(), *map(len, raw)) if raw else ()
     layout = _layouts.get(key)
     if layout is not None and layout.model is model:
         inputs = {
@@ -179,10 +186,9 @@ def parse_streamed(message: Message, model: Model) -> Request:
     return parse(message, model, True)
 
 
-def translate(body: Buffer, model: Model) -> tuple[dict[str, Any], list[Buffer], Answer]:
-    """For a worker that reads no protobuf: the request in v2's binary form, and what writes its outputs."""
-    request, raw = _taken_apart(body)
-    return (*_in_binary_form(request, raw, model.settings), Answer(model, request.id, (), bool(raw)))
+def translate(body: Buffer, limits: Settings) -> tuple[dict[str, Any], list[Buffer]]:
+    """The request in v2's binary form: its JSON document, and each input's bytes."""
+    return _in_binary_form(*_taken_apart(body), limits)
 
 
 def read(document: dict[str, Any], contents: Sequence[Buffer], model: Model) -> v2.InferenceRequest:
@@ -204,7 +210,7 @@ def entry(name: str, datatype: str, shape: Sequence[int], raw: Buffer, parameter
     return {"name": name, "datatype": datatype, "shape": list(shape), "parameters": parameters}
 
 
-def streamed(response: bytes, is_last: bool, error: str = "") -> list[bytes]:
+def streamed(response: Buffer, is_last: bool, error: str = "") -> list[Buffer]:
     """The parts of the `ModelStreamInferResponse` that holds a response."""
     mark = _final_mark(is_last)
     start = field_start(2, len(response) + len(mark))

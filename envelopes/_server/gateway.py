@@ -9,9 +9,9 @@ from envelopes._engine.errors import LaunchError
 from envelopes._server.access.rules import OPEN, Access
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.grpc.server import GrpcServer
-from envelopes._server.listener import Listener, address_of, address_to_call, take_port
-from envelopes._server.rest.routes import ROUTES
-from envelopes._server.rest.routing import Route
+from envelopes._server.http.routing import Route
+from envelopes._server.http.server import Listener, address_to_call, take_port
+from envelopes._server.routes.endpoints import ROUTES
 
 
 class Gateway:
@@ -26,18 +26,17 @@ class Gateway:
         listening = take_port(host, http_port, "--host", "--http-port")
         self.inference = Listener(listening, ROUTES, access)
         try:
-            # gRPC does not tell why it cannot bind, and prints its own complaint.
-            with take_port(grpc_host or self.inference.host, grpc_port, "--host", "--grpc-port") as trial:
-                grpc_host = trial.getsockname()[0]
-            self._grpc = GrpcServer(address_of(grpc_host, grpc_port), max_bytes, access)
+            grpc_socket = take_port(grpc_host or self.inference.host, grpc_port, "--host", "--grpc-port")
         except LaunchError:
             listening.close()
             raise
+        self._grpc = GrpcServer(grpc_socket, access)
+        grpc_host, grpc_port = grpc_socket.getsockname()[:2]
         self.inference.hosts.append(grpc_host)
         self._listeners = [self.inference]
         self._plane: DataPlane | None = None
         self.url = self.inference.url
-        self.grpc_address = address_to_call(grpc_host, self._grpc.port)
+        self.grpc_address = address_to_call(grpc_host, grpc_port)
 
     def listen(
         self, host: str, port: int, routes: Sequence[Route], access: Access, host_flag: str, port_flag: str

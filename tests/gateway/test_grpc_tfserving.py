@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from envelopes import RequestError
-from envelopes._engine.errors import Refusal
-from envelopes._server.grpc.tfserving_messages import read_inputs, write_output
-from envelopes._server.grpc.tfserving_protos import messages
+from envelopes._protocols import protobuf
+from envelopes._protocols.tfserving_grpc import read_inputs, write_output
+from envelopes._tensors.settings import Settings
 
+messages = protobuf.messages()
 Code = grpc.StatusCode
 FEATURES = {"dtype": "DT_FLOAT", "tensor_shape": {"dim": [{"size": 1}, {"size": 3}]}, "float_val": [1, 2, 3]}
 
@@ -38,10 +39,10 @@ def proto(dtype, shape, **values):
     ],
 )
 def test_tensorflows_tensors_are_read_and_written(serialised, datatype, values):
-    (tensor,) = read_inputs({"x": messages.TensorProto.FromString(bytes.fromhex(serialised))}, 1 << 20)
+    (tensor,) = read_inputs({"x": messages.TensorProto.FromString(bytes.fromhex(serialised))}, Settings())
     written = messages.TensorProto()
     write_output(written, tensor, tensor.shape)
-    for one in (tensor, *read_inputs({"x": written}, 1 << 20)):
+    for one in (tensor, *read_inputs({"x": written}, Settings())):
         assert (one.datatype, one.shape) == (datatype, np.shape(values))
         assert (one.numpy() == np.array(values, one.numpy().dtype)).all()
 
@@ -63,8 +64,8 @@ def test_tensorflows_tensors_are_read_and_written(serialised, datatype, values):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_faulty_tensors(tensor, words):
-    with pytest.raises((RequestError, Refusal), match=words):
-        read_inputs({"x": tensor}, 1 << 20)
+    with pytest.raises(RequestError, match=words):
+        read_inputs({"x": tensor}, Settings())
 
 
 @pytest.mark.server

@@ -10,14 +10,12 @@ import tritonclient.grpc as triton
 from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import triton_to_np_dtype
 
-from envelopes import Reply
-from envelopes._engine.servable import Servable
-from envelopes._server.grpc.inference import only_response
-from envelopes._server.grpc.v2_protos import messages
+from envelopes._protocols import protobuf
 
 pytestmark = pytest.mark.server
 
 Code = grpc.StatusCode
+messages = protobuf.messages()
 
 
 @pytest.fixture
@@ -145,7 +143,7 @@ def test_metadata_travels_as_headers_both_ways(stub):
         (service_pb2.ModelInferRequest(model_name="tokens"), Code.INVALID_ARGUMENT, "one or more tensors"),
         (typed("INT32", "int_contents", [-4]), Code.INVALID_ARGUMENT, "refused"),
         (typed("INT32", "int_contents", [-13]), Code.INTERNAL, "ValueError"),
-        (typed("INT32", "int_contents", [], raw=[bytes(17 << 20)]), Code.RESOURCE_EXHAUSTED, "larger than max"),
+        (typed("INT32", "int_contents", [], raw=[bytes(17 << 20)]), Code.RESOURCE_EXHAUSTED, "--max-bytes"),
         (typed("INT32", "int_contents", [17 << 20], "rows", "large"), Code.RESOURCE_EXHAUSTED, "a reply of"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -160,13 +158,6 @@ def test_bytes_that_are_no_message(channel):
     with pytest.raises(grpc.RpcError) as caught:
         channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(b"\xff\xff", timeout=30)
     assert caught.value.code() == Code.INVALID_ARGUMENT
-
-
-def test_a_workflows_v2_answer_bears_the_workflows_name():
-    workflow = Servable("flow", "1", is_workflow=True)
-    reply = Reply(b'{"model_name": "flow__last", "model_version": "1.0", "outputs": []}')
-    response = only_response(workflow, reply)
-    assert (response.model_name, response.model_version) == ("flow", "1")
 
 
 def test_a_stream_gets_each_chunk_at_once_and_outlives_an_error(client, hold):

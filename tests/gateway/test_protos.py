@@ -7,9 +7,10 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from tritonclient.grpc import service_pb2
 
-from envelopes._server.grpc.protos import DESCRIPTOR_SET, POOL
-from envelopes._server.grpc.v2_protos import SERVICE, messages
+from envelopes._protocols.protobuf import DESCRIPTOR_SET, messages
 
+POOL = messages().pool
+SERVICE = "inference.GRPCInferenceService"
 TRITONS = service_pb2.DESCRIPTOR.pool
 
 
@@ -30,9 +31,12 @@ def with_nested(message):
     return [message, *(one for nested in message.nested_types for one in with_nested(nested))]
 
 
-@pytest.mark.parametrize("name", vars(messages))
+@pytest.mark.parametrize(
+    "name",
+    [name for name, one in vars(messages()).items() if name != "pool" and one.DESCRIPTOR.file.package == "inference"],
+)
 def test_each_v2_field_is_as_triton_declares_it(name):
-    for ours in with_nested(getattr(messages, name).DESCRIPTOR):
+    for ours in with_nested(getattr(messages(), name).DESCRIPTOR):
         theirs = TRITONS.FindMessageTypeByName(ours.full_name).fields_by_name
         assert [outline(one) for one in ours.fields] == [outline(theirs[one.name]) for one in ours.fields]
 

@@ -13,7 +13,6 @@ from support.rig import wait_for
 from envelopes._engine.errors import LaunchError
 from envelopes._server.access import changing_files
 from envelopes._server.access.keys import KeyFile
-from envelopes._server.grpc import tfserving_protos, v2_protos
 from envelopes._server.rest.routes import ROUTES
 
 KEY = {"Authorization": "Bearer first-secret"}
@@ -174,10 +173,10 @@ def test_every_grpc_method_but_the_probes_needs_a_key(channel):
             return error.code()
 
     methods = {
-        v2_protos.SERVICE: "ServerLive ServerReady ServerMetadata ModelReady ModelMetadata ModelConfig ModelInfer "
-        "ModelStreamInfer Invented",
-        tfserving_protos.PREDICTION_SERVICE: "Predict GetModelMetadata",
-        tfserving_protos.MODEL_SERVICE: "GetModelStatus",
+        "inference.GRPCInferenceService": "ServerLive ServerReady ServerMetadata ModelReady ModelMetadata ModelConfig "
+        "ModelInfer ModelStreamInfer Invented",
+        "tensorflow.serving.PredictionService": "Predict GetModelMetadata",
+        "tensorflow.serving.ModelService": "GetModelStatus",
     }
     codes = {name: code(f"/{service}/{name}") for service, names in methods.items() for name in names.split()}
     assert (codes.pop("ServerLive"), codes.pop("ServerReady")) == (None, None)

@@ -25,7 +25,7 @@ def pems(tmp_path_factory):
     """Certificates that sign themselves, as NAME.pem and NAME.key."""
     folder = tmp_path_factory.mktemp("pems")
     curve = "ec -pkeyopt ec_paramgen_curve:prime256v1"
-    kinds = {"server": curve, "renewed": "rsa:2048", "ann": curve, "bob": curve, "edwards": "ed25519"}
+    kinds = {"server": curve, "renewed": "rsa:2048", "ann": curve, "bob": curve}
     commands = [
         f"req -x509 -nodes -newkey {kind} -subj /CN={name} -addext subjectAltName=IP:127.0.0.1 "
         f"-out {name}.pem -keyout {name}.key"
@@ -109,14 +109,6 @@ def test_a_bad_file_is_named(pems, files, cause):
 
 def test_half_of_the_flags_stops_the_start(probe_store, pems):
     assert "both --tls-cert and --tls-key" in refusal_at_start(probe_store, "--tls-client-ca", pems / "ann.pem")
-
-
-def test_a_key_that_grpc_cannot_use_is_named(pems, monkeypatch):
-    said = []
-    monkeypatch.setattr(tls, "say", said.append)
-    for name in ("server", "renewed", "edwards"):
-        ServerTls(pems / f"{name}.pem", pems / f"{name}.key")
-    assert ["Ed25519" in line for line in said] == [True]
 
 
 def test_an_expired_certificate_is_named(pems, monkeypatch):

@@ -4,9 +4,11 @@ import subprocess
 
 import requests
 
-from envelopes._server.grpc.v2_protos import SERVICE, messages
+from envelopes._protocols import protobuf
 from support.rig import SCRIPTS
 
+SERVICE = "inference.GRPCInferenceService"
+messages = protobuf.messages()
 INFER = "/v2/models/rows/infer"
 
 

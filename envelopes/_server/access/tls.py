@@ -1,20 +1,19 @@
-"""One certificate for HTTP, through the standard library's ssl, and for gRPC, through grpcio's own TLS."""
+"""One certificate for every port, which is renewed when its files change."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
 import ssl
 from pathlib import Path
 from typing import Any, NoReturn
 
-import grpc
-
 from envelopes._engine.console import say
 from envelopes._engine.errors import LaunchError
 from envelopes._server.access.changing_files import follow, read_named
-from envelopes._server.access.tls_flaws import PRIVATE_KEY, fault_of_dates, kind_that_grpc_lacks
 
 _FLAGS = ("--tls-cert", "--tls-key", "--tls-client-ca")
+_NOT_YET_VALID, _EXPIRED = 9, 10  # OpenSSL's codes
 
 
 class _RenewableContext(ssl.SSLContext):
@@ -34,19 +33,10 @@ class ServerTls:
         self._titles = [f"{flag} {str(path)!r}" for flag, path in zip(_FLAGS, self._paths)]
         self.is_mutual = client_ca is not None
         self.context = _RenewableContext(ssl.PROTOCOL_TLS_SERVER)
+        self.http2_context = _RenewableContext(ssl.PROTOCOL_TLS_SERVER)
         contents = list(map(read_named, self._paths, _FLAGS))
         self._load(contents)
         follow(self._paths, contents, self._renew)
-
-    def grpc_credentials(self) -> Any:
-        in_use = self._for_grpc
-
-        def renewed() -> Any:
-            nonlocal in_use
-            before, in_use = in_use, self._for_grpc
-            return None if in_use is before else in_use
-
-        return grpc.dynamic_ssl_server_credentials(in_use, renewed, require_client_authentication=self.is_mutual)
 
     def _renew(self, contents: list[bytes]) -> None:
         try:
@@ -59,19 +49,20 @@ class ServerTls:
     def _load(self, contents: list[bytes]) -> None:
         cert, key, *client_ca = (content.removeprefix(codecs.BOM_UTF8) for content in contents)
         _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), cert, self._titles[0])  # ssl would not say which file is bad
+        contexts = [self._new_context(protocol, key, client_ca) for protocol in ("http/1.1", "h2")]
+        self.context.current, self.http2_context.current = contexts
+        if fault := _fault_of_dates(contexts[0], cert):
+            say(f"Callers will refuse {self._titles[0]}: the {fault}.")
+
+    def _new_context(self, protocol: str, key: bytes, client_ca: list[bytes]) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
-        context.set_alpn_protocols(["http/1.1"])
+        context.set_alpn_protocols([protocol])
         self._load_pair(context, key)
         if client_ca:
             _trust(context, client_ca[0], self._titles[2])
             context.verify_mode = ssl.CERT_REQUIRED
-        self._for_grpc = grpc.ssl_server_certificate_configuration([(key, cert)], *client_ca)
-        self.context.current = context
-        if fault := fault_of_dates(context, cert):
-            say(f"Callers will refuse {self._titles[0]}: the {fault}.")
-        if kind := kind_that_grpc_lacks(key):
-            say(f"gRPC calls will fail, since {self._titles[1]} is of the kind {kind}; use RSA, P-256 or P-384.")
+        return context
 
     def _load_pair(self, context: ssl.SSLContext, key: bytes) -> None:
         cert_title, key_title = self._titles[:2]
@@ -79,7 +70,7 @@ class ServerTls:
         def refuse_to_ask() -> NoReturn:
             raise LaunchError(f"{key_title} has a passphrase; make a copy without one, with openssl pkey")
 
-        if not PRIVATE_KEY.search(key):
+        if b"PRIVATE KEY-----" not in key:
             raise LaunchError(f"{key_title} holds no private key in PEM form (-----BEGIN PRIVATE KEY-----)")
         try:
             context.load_cert_chain(self._paths[0], self._paths[1], refuse_to_ask)
@@ -99,3 +90,22 @@ def _trust(context: ssl.SSLContext, pem: bytes, title: str) -> None:
 
 def _in_words(reason: str) -> str:
     return reason.lower().replace("_", " ")
+
+
+def _fault_of_dates(server: ssl.SSLContext, cert: bytes) -> str:
+    """ssl cannot read a certificate's dates, but it checks them in a handshake. So one is held in memory."""
+    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    client.check_hostname = False
+    client.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    client.load_verify_locations(cadata=cert.decode("ascii", "ignore"))
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    ends = client.wrap_bio(down, up), server.wrap_bio(up, down, server_side=True)
+    try:
+        for end in ends * 2:
+            with contextlib.suppress(ssl.SSLWantReadError):
+                end.do_handshake()
+    except ssl.SSLCertVerificationError as error:
+        return error.verify_message if error.verify_code in (_NOT_YET_VALID, _EXPIRED) else ""
+    except ssl.SSLError:
+        pass  # the server wants a certificate from this client
+    return ""

@@ -1,1 +1,1 @@
-"""The gRPC side of the gateway."""
+"""gRPC: `http2` carries each `rpc`, and `services` and `inference` answer it."""

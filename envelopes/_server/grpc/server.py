@@ -1,51 +1,72 @@
-"""The gRPC server."""
+"""The gRPC port: its connections, their time limits, and draining."""
 
 from __future__ import annotations
 
-import grpc
+import asyncio
+import socket
+from functools import partial
 
-from envelopes._engine.errors import LaunchError
 from envelopes._server.access.rules import Access
 from envelopes._server.data_plane import DataPlane
-from envelopes._server.grpc import tfserving_methods, v2_methods
-from envelopes._server.grpc.key_check import KeyCheck
+from envelopes._server.grpc.http2 import Connection
+from envelopes._server.grpc.rpc import Rpc
+from envelopes._server.grpc.services import METHODS
 
-_UNTIL_CLOSED_SECONDS = 86_400
-_OPTIONS = {
-    "grpc.so_reuseport": 0,  # or a second server would silently share the port
-    # Until a message is asked for, its caller may send only this much of it.
-    "grpc.http2.bdp_probe": 0,
-    "grpc.http2.lookahead_bytes": 1 << 20,
-    # A caller that has vanished, or never speaks, is found out and dropped.
-    "grpc.server_handshake_timeout_ms": 10_000,
-    "grpc.keepalive_time_ms": 30_000,
-    "grpc.keepalive_timeout_ms": 20_000,
-    "grpc.max_connection_idle_ms": 300_000,
-    # Callers may do the same to us.
-    "grpc.keepalive_permit_without_calls": 1,
-    "grpc.http2.min_ping_interval_without_data_ms": 5_000,
-}
+_BACKLOG = 2048
+_TICK_SECONDS = 1
+_LAST_CALLS_SECONDS = 0.5
+_LAST_ANSWERS_SECONDS = 0.2
+_POLL_SECONDS = 0.02
 
 
 class GrpcServer:
-    def __init__(self, address: str, max_bytes: int, access: Access) -> None:
-        self._server = grpc.aio.server(options=[*_OPTIONS.items(), ("grpc.max_receive_message_length", max_bytes)])
-        self._keys = access.keys
-        if access.tls is None:
-            self.port: int = self._server.add_insecure_port(address)
-        else:
-            try:
-                self.port = self._server.add_secure_port(address, access.tls.grpc_credentials())
-            except RuntimeError:
-                raise LaunchError("gRPC cannot use the TLS files; its key must be RSA, P-256 or P-384") from None
+    def __init__(self, listening: socket.socket, access: Access) -> None:
+        self._socket = listening
+        self._access = access
+        self._connections: set[Connection] = set()
+        self._listener: asyncio.AbstractServer | None = None
+        self._ticking: asyncio.Task[None] | None = None
 
     async def start(self, plane: DataPlane) -> None:
-        services = [*v2_methods.handlers(plane), *tfserving_methods.handlers(plane)]
-        self._server.add_generic_rpc_handlers([KeyCheck(plane, self._keys, services)] if self._keys else services)
-        await self._server.start()
+        tls = self._access.tls
+        self._ticking = asyncio.create_task(self._tick(plane))
+        self._listener = await asyncio.get_running_loop().create_server(
+            partial(Connection, self._connections, partial(Rpc, plane, METHODS, self._access.keys)),
+            sock=self._socket,
+            backlog=_BACKLOG,
+            ssl=tls.http2_context if tls else None,
+            ssl_handshake_timeout=plane.stall_seconds if tls else None,
+        )
 
     async def drain(self) -> None:
-        await self._server.stop(_UNTIL_CLOSED_SECONDS)
+        """Takes no more connections, and returns when no request is in flight.
+
+        A caller may have a call on its way, so it gets a moment to bring it. After that a stream ends, as soon as it
+        has had the answers to what it has sent.
+        """
+        loop = asyncio.get_running_loop()
+        (self._listener or self._socket).close()
+        await asyncio.sleep(_POLL_SECONDS)  # for connections that have been accepted, but are not listed yet
+        for connection in self._connections:
+            connection.give_notice()
+        patience = loop.time() + _LAST_CALLS_SECONDS
+        while any(not connection.transport.is_closing() for connection in self._connections):
+            for connection in list(self._connections) if loop.time() > patience else ():
+                connection.stop()
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def close(self) -> None:
-        await self._server.stop(None)
+        if self._ticking is not None:
+            self._ticking.cancel()
+        draining = asyncio.ensure_future(self.drain())
+        await asyncio.wait([draining], timeout=_LAST_ANSWERS_SECONDS)
+        draining.cancel()
+        for connection in list(self._connections):
+            connection.transport.abort()
+
+    async def _tick(self, plane: DataPlane) -> None:
+        """One sweep costs less than a timer for each call."""
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            for connection in list(self._connections):
+                connection.tick(plane.stall_seconds, plane.keep_alive_seconds)
