@@ -9,13 +9,12 @@ from typing import Callable
 from envelopes._engine.engine import Outcome
 from envelopes._protocols.call import SAGEMAKER_ROUTE
 from envelopes._server.data_plane import DataPlane
-from envelopes._server.http.request import HttpRequest
+from envelopes._server.http.request import HttpRequest, query_of
+from envelopes._server.http.routing import GET, Route, read_call
 from envelopes._server.management.errors import NO_OTHER_ROUTE, torchserves_form
 from envelopes._server.observe.record import RequestRecord
-from envelopes._server.rest import endpoints
-from envelopes._server.rest.inferring import read_call
-from envelopes._server.rest.routes import ROUTES
-from envelopes._server.rest.routing import GET, Route, query_of
+from envelopes._server.routes import endpoints
+from envelopes._server.routes.endpoints import ROUTES
 from envelopes._tensors.messages import Reply
 from envelopes._tensors.torchserve_errors import torchserve_json
 

@@ -7,8 +7,8 @@ from http import HTTPStatus
 from envelopes._engine.errors import Refusal
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.http.request import HttpRequest
+from envelopes._server.http.routing import Route
 from envelopes._server.observe.record import RequestRecord
-from envelopes._server.rest.routing import Route
 from envelopes._tensors.messages import Reply
 from envelopes._tensors.torchserve_errors import torchserve_error
 

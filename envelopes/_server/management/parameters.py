@@ -8,8 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from envelopes._engine.errors import Refusal
-from envelopes._server.http.request import HttpRequest
-from envelopes._server.rest.routing import query_of
+from envelopes._server.http.request import HttpRequest, query_of
 from envelopes._tensors.errors import quote
 
 _MOST = 2**31 - 1  # TorchServe counts in 32 bits

@@ -11,12 +11,11 @@ from envelopes._engine.errors import Refusal
 from envelopes._engine.servable import Servable
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.http.request import HttpRequest
+from envelopes._server.http.routing import POST, Route, document
 from envelopes._server.management.inventory import Entry, Fingerprint
 from envelopes._server.management.manager import Manager, until_loaded
 from envelopes._server.management.parameters import Parameters, bad_request
 from envelopes._server.observe.record import RequestRecord
-from envelopes._server.rest.responses import document
-from envelopes._server.rest.routing import POST, Route
 from envelopes._tensors.errors import quote
 from envelopes._tensors.messages import Reply
 

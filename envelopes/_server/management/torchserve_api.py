@@ -10,6 +10,7 @@ from envelopes._engine.plan import ModelPlan
 from envelopes._engine.servable import Servable
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.http.request import HttpRequest
+from envelopes._server.http.routing import GET, POST, Route
 from envelopes._server.management import registering
 from envelopes._server.management.descriptions import customized_metadata, description, url_of
 from envelopes._server.management.errors import not_allowed, not_found, torchserves_form
@@ -17,7 +18,6 @@ from envelopes._server.management.inventory import Fingerprint
 from envelopes._server.management.manager import Manager, until_loaded
 from envelopes._server.management.parameters import Parameters, bad_request
 from envelopes._server.observe.record import RequestRecord
-from envelopes._server.rest.routing import GET, POST, Route
 from envelopes._tensors.messages import Reply
 from envelopes._tensors.torchserve_errors import torchserve_json
 

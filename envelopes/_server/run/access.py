@@ -7,7 +7,7 @@ from envelopes._engine.errors import LaunchError
 from envelopes._server.access.keys import KeyFile
 from envelopes._server.access.rules import Access
 from envelopes._server.access.tls import ServerTls
-from envelopes._server.listener import Listener
+from envelopes._server.http.server import Listener
 from envelopes._server.run.options import Options
 
 _IN_THE_CLEAR = "will cross the network in the clear, unless a proxy encrypts them; see --tls-cert."

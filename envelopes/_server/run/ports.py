@@ -10,13 +10,13 @@ from envelopes._engine.plan import whole_property
 from envelopes._server.access.rules import Access
 from envelopes._server.drop_in import own_routes
 from envelopes._server.gateway import Gateway
-from envelopes._server.listener import Listener
+from envelopes._server.http.server import Listener
 from envelopes._server.management.errors import NO_OTHER_ROUTE
 from envelopes._server.management.manager import Manager
 from envelopes._server.management.repository import RepositoryApi
 from envelopes._server.management.torchserve_api import ManagementApi
-from envelopes._server.rest import endpoints
-from envelopes._server.rest.routes import ROUTES
+from envelopes._server.routes import endpoints
+from envelopes._server.routes.endpoints import ROUTES
 from envelopes._server.run.access import check_inference, check_management, inference_access, management_access
 from envelopes._server.run.preparation import Preparation
 
