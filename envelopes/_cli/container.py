@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from envelopes._archive.store import archives_in, is_archive, kserve_layout
+from envelopes._archive import archives_in, is_archive, kserve_layout
 from envelopes._cli.main import main
 from envelopes._tensors.errors import quote
 

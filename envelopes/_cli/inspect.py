@@ -66,7 +66,7 @@ def described(metadata: Mapping[str, Any]) -> list[str]:
 
 
 def archive_metadata(path: Path) -> dict[str, Any]:
-    from envelopes._archive.reading import read_archive
+    from envelopes._archive import read_archive
 
     archive = read_archive(path)
     return {
@@ -84,7 +84,7 @@ def _word(value: Any) -> str:
 
 
 def _stored(path: Path, models: tuple[str, ...], faults: list[str]) -> list[dict[str, Any]]:
-    from envelopes._archive.store import archives_in, is_archive, kserve_layout
+    from envelopes._archive import archives_in, is_archive, kserve_layout
     from envelopes._tensors.errors import ConfigError
 
     found = []

@@ -46,8 +46,7 @@ def with_model(options: Options, model: str | None, packing: Mapping[str, Any]) 
 
 def _link_archive(model: str | None, store: Path, given: list[str]) -> bool:
     """Whether `model` is packed already."""
-    from envelopes._archive.reading import read_archive
-    from envelopes._archive.store import archives_in, is_archive, kserve_layout
+    from envelopes._archive import archives_in, is_archive, kserve_layout, read_archive
 
     path = Path(model or "").expanduser()
     if not model or not path.exists():

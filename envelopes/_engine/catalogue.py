@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from envelopes._archive.versions import version_order, whole_number
+from envelopes._archive import version_order, whole_number
 from envelopes._engine.errors import UNAVAILABLE, Refusal
 from envelopes._engine.servable import Servable
 from envelopes._tensors.errors import quote

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from envelopes._archive.reading import Archive
+from envelopes._archive import Archive
 from envelopes._engine.console import say
 from envelopes._engine.errors import LaunchError
 from envelopes._tensors.errors import quote

@@ -13,7 +13,7 @@ import yaml
 from model_archiver import ModelArchiverConfig
 from model_archiver.model_packaging_utils import ModelExportUtils
 
-from envelopes._archive.reading import MANIFEST
+from envelopes._archive import MANIFEST
 from envelopes._client.input_files import open_input
 from envelopes._pack import handler_file, huggingface, model_config, onnx_files, publishing
 from envelopes._pack.errors import MissingModule, PackError

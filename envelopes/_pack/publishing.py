@@ -7,8 +7,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from envelopes._archive.reading import read_archive
-from envelopes._archive.store import archives_in
+from envelopes._archive import archives_in, read_archive
 from envelopes._pack.errors import PackError
 from envelopes._pack.order import Order
 from envelopes._tensors.errors import ConfigError

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from model_archiver.model_packaging_utils import model_handlers
 
-from envelopes._archive.reading import MANIFEST
-from envelopes._archive.store import is_archive
+from envelopes._archive import MANIFEST, is_archive
 from envelopes._pack.errors import PackError
 
 _HUB_ID = re.compile(

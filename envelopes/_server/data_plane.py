@@ -6,7 +6,7 @@ import asyncio
 from typing import Any
 
 import envelopes
-from envelopes._archive.versions import whole_number
+from envelopes._archive import whole_number
 from envelopes._engine.engine import Engine, Outcome
 from envelopes._engine.errors import Refusal, too_large
 from envelopes._engine.servable import Servable

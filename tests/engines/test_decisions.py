@@ -7,9 +7,7 @@ import sys
 import pytest
 from support.rig import HANDLERS, SCRIPTS, archive, run_archiver
 
-from envelopes._archive.reading import read_archive
-from envelopes._archive.store import kserve_layout
-from envelopes._archive.versions import version_order
+from envelopes._archive import kserve_layout, read_archive, version_order
 from envelopes._engine import console
 from envelopes._engine.errors import LaunchError
 from envelopes._engine.native.gpus import Gpus

@@ -15,7 +15,7 @@ import torch
 from packing.tools import envelopes, fails, loaded, succeeds, tensors_of
 from support.rig import SCRIPTS, stop, wait_for
 
-from envelopes._archive.reading import read_archive
+from envelopes._archive import read_archive
 
 ECHO = "def handle(rows, context):\n    return rows and [row.get('data') or row['body'] for row in rows]\n"
 TENSORS = "import envelopes\n\nclass H(envelopes.TensorHandler):\n    def predict(self, inputs):\n        {}\n"

@@ -9,7 +9,7 @@ from packing.tools import loaded, succeeds
 from support.rig import together, torchserve
 
 from envelopes import Message, Tensor, TensorHandler
-from envelopes._archive.reading import read_archive
+from envelopes._archive import read_archive
 from envelopes._pack.trial.sharing import _obstacle_to_joining
 from envelopes._protocols import v2
 from envelopes.testing import LocalModel

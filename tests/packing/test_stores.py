@@ -8,7 +8,7 @@ import pytest
 from packing.tools import fails, succeeds
 from support.rig import SCRIPTS, run_archiver
 
-from envelopes._archive.reading import read_archive
+from envelopes._archive import read_archive
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from packing.tools import export, fails, loaded, succeeds, tensors_of
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from envelopes._archive.reading import read_archive
+from envelopes._archive import read_archive
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

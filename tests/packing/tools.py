@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from support.rig import SCRIPTS
 
-from envelopes._archive.reading import read_archive
+from envelopes._archive import read_archive
 from envelopes.testing import LocalModel
 
 

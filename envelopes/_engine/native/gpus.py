@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from envelopes._archive.reading import Archive
+from envelopes._archive import Archive
 from envelopes._engine.console import say
 
 

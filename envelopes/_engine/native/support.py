@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from envelopes._archive.reading import Archive
+from envelopes._archive import Archive
 
 
 def why_java_is_needed(archive: Archive) -> str:

@@ -11,7 +11,7 @@ import asyncio
 import math
 import time
 
-from envelopes._archive.reading import WORKFLOW_VERSION
+from envelopes._archive import WORKFLOW_VERSION
 from envelopes._engine.catalogue import Catalogue
 from envelopes._engine.console import say
 from envelopes._engine.errors import Refusal

@@ -16,9 +16,7 @@ from pathlib import Path
 
 import yaml
 
-from envelopes._archive.reading import MANIFEST
-from envelopes._archive.store import archives_in
-from envelopes._archive.unpacking import unpack
+from envelopes._archive import MANIFEST, archives_in
 from envelopes._engine.plan import ModelPlan
 
 _FRONTENDS_CONFIG = ".envelopes-frontend.yaml"
@@ -27,7 +25,7 @@ _NEVER_GIVE_UP_SECONDS = 2_000_000  # TorchServe counts the milliseconds in 32 b
 
 def stage_model(plan: ModelPlan, folder: Path) -> None:
     """Nothing is written to an archive that is unpacked already: `folder` gets links to its files."""
-    source = unpack(plan.archive.path, folder, plan.copies_folder)
+    source = plan.archive.unpack(folder, plan.copies_folder).folder
     if source != folder:
         (folder / MANIFEST).parent.mkdir(parents=True)
         shutil.copyfile(source / MANIFEST, folder / MANIFEST)

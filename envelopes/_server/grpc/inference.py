@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import orjson
 
-from envelopes._archive.versions import whole_number
+from envelopes._archive import whole_number
 from envelopes._engine.engine import Outcome
 from envelopes._engine.errors import Refusal, error_text
 from envelopes._engine.servable import Servable

@@ -8,7 +8,7 @@ from typing import Any
 
 from google.protobuf.json_format import ParseDict
 
-from envelopes._archive.versions import whole_number
+from envelopes._archive import whole_number
 from envelopes._engine.errors import Refusal
 from envelopes._protocols.protobuf import first_field, messages, parsed
 from envelopes._server.data_plane import SERVER_METADATA, DataPlane

@@ -10,8 +10,7 @@ from collections.abc import Coroutine, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from envelopes._archive.reading import Archive
-from envelopes._archive.versions import version_order
+from envelopes._archive import Archive, version_order
 from envelopes._engine.console import say
 from envelopes._engine.engine import Engine
 from envelopes._engine.errors import LaunchError, Refusal

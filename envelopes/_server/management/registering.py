@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from envelopes._archive.reading import Archive
+from envelopes._archive import Archive
 from envelopes._engine.console import say
 from envelopes._engine.errors import Refusal
 from envelopes._engine.plan import ModelPlan

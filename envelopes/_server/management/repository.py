@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 from pathlib import Path
 
-from envelopes._archive.reading import Archive
-from envelopes._archive.versions import version_order
+from envelopes._archive import Archive, version_order
 from envelopes._engine.errors import Refusal
 from envelopes._engine.servable import Servable
 from envelopes._server.data_plane import DataPlane

@@ -15,7 +15,7 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from envelopes._archive.reading import Archive
+from envelopes._archive import Archive
 from envelopes._engine.console import say
 from envelopes._engine.errors import Refusal
 from envelopes._engine.servable import Servable

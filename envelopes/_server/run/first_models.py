@@ -7,9 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from envelopes._archive.reading import Archive
-from envelopes._archive.store import archives_in
-from envelopes._archive.versions import version_order
+from envelopes._archive import Archive, archives_in, version_order
 from envelopes._engine.console import say
 from envelopes._engine.errors import LaunchError
 from envelopes._engine.plan import ModelPlan, checked_settings, plan_for

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from envelopes._archive.store import kserve_layout
+from envelopes._archive import kserve_layout
 from envelopes._engine.console import say
 from envelopes._engine.errors import LaunchError
 from envelopes._engine.native.support import why_java_is_needed

@@ -1,3 +1,0 @@
-from envelopes._archive import version_order, whole_number
-
-__all__ = ["version_order", "whole_number"]
