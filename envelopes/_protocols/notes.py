@@ -9,5 +9,6 @@ from __future__ import annotations
 PROMPT_TOKENS = "envelopes.prompt_tokens"
 COMPLETION_TOKENS = "envelopes.completion_tokens"
 FINISH_REASON = "envelopes.finish_reason"  # "stop" or "length"
+TRANSCRIPT = "envelopes.transcript"  # as JSON, the fields of OpenAI's verbose_json
 
-NOTES = frozenset({PROMPT_TOKENS, COMPLETION_TOKENS, FINISH_REASON})
+NOTES = frozenset({PROMPT_TOKENS, COMPLETION_TOKENS, FINISH_REASON, TRANSCRIPT})

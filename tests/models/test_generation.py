@@ -33,7 +33,7 @@ def gpt(tmp_path_factory):
     sizes = {**SIZES, "vocab_size": 257, "n_positions": 80, "initializer_range": 0.6}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     model, tokenizer = saved(folder, "GPT2LMHeadModel", config, byte_tokenizer(chat_template=TEMPLATE))
-    task = TextGenerator({})
+    task = TextGenerator({"format_version": 2})
     LocalModel(task, model_dir=folder)
 
     def directly(text, **arguments):

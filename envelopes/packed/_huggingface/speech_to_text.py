@@ -150,7 +150,7 @@ class WhisperTranscriber(_Transcriber):
             text, span = self._tokenizer.decode(part["tokens"], skip_special_tokens=True), (part["start"], part["end"])
             segments.append(
                 {"id": len(segments), **recording.span(*map(float, span)), "text": text}
-                | {"tokens": part["tokens"].tolist(), "temperature": arguments["temperature"], **part["result"]}
+                | {"tokens": part["tokens"].tolist(), "temperature": arguments["temperature"], **part["scores"]}
             )
         details: dict[str, Any] = {"language": scorer.language, "segments": segments}
         if by_word:
@@ -207,10 +207,10 @@ class WhisperTranscriber(_Transcriber):
 
 
 class _WindowScorer:
-    """Within it, each segment's `result` is the scores that OpenAI gives for its window.
+    """Within it, each segment has the `scores` that OpenAI gives for its window.
 
-    transformers puts all that the model computed for the window there. With word timestamps, that is tens of
-    gigabytes for an hour of sound, and no argument turns it off. So this steps in where a window is cut into segments.
+    transformers keeps all that the model computed for a window in its `result`. With word timestamps, that is
+    gigabytes for minutes of sound, and no argument turns it off. So this steps in where a window is cut into segments.
     """
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
@@ -251,4 +251,6 @@ class _WindowScorer:
             "compression_ratio": len(text) / len(zlib.compress(text)),
             "no_speech_prob": float(chances[first, config.no_timestamps_token_id - 1].exp()),
         }
-        return [segment | {"result": scores} for segment in segments], advance
+        result = window["seek_outputs"][0]
+        kept = {"token_timestamps": result["token_timestamps"]} if window["return_token_timestamps"] else {}
+        return [segment | {"scores": scores, "result": kept} for segment in segments], advance

@@ -35,7 +35,11 @@ _SYNONYMS = {
     **{"max_new_tokens": "max_tokens", "min_tokens": "min_new_tokens", "stop_sequences": "stop", "stop_words": "stop"},
     **{"random_seed": "seed", "beam_width": "num_beams"},
 }
-_SENT_EMPTY = ("stop", "stop_words", "stop_sequences", "bad_words", "stop_token_ids", "logit_bias")
+# Their clients send these by habit, empty or false.
+_SENT_EMPTY = (
+    *("stop", "stop_words", "stop_sequences", "bad_words", "stop_token_ids", "logit_bias"),
+    *("stream", "watermark", "decoder_input_details", "top_n_tokens"),
+)
 
 
 @dataclass
@@ -229,7 +233,7 @@ def _under_our_names(parameters: Mapping[str, Any]) -> dict[str, Any]:
         raise RequestError(f"parameter sampling_parameters must be a JSON object, not {quote(nested)}")
     found: dict[str, Any] = {}
     for name, value in (*given.items(), *nested.items()):
-        if value is None or (name in _SENT_EMPTY and value in ("", [], [""], {})):
+        if value is None or (name in _SENT_EMPTY and value in ("", [], [""], {}, False)):
             continue
         if found.setdefault(ours := _SYNONYMS.get(name, name), value) != value:
             raise RequestError(f"parameter {quote(ours)} is given twice, and the values differ; give one of them")
