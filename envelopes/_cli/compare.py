@@ -43,7 +43,7 @@ def compare(
     \b
       envelopes compare old:8080/v2/models/m/infer new:8080/v2/models/m/infer requests/*.json
     """
-    from envelopes._client.comparing.posting import Server, Verdict, compare_file
+    from envelopes._client.comparison import Server, Verdict, compare_file
     from envelopes._client.errors import ClientError
 
     verdicts: Counter[Verdict] = Counter()
@@ -57,6 +57,8 @@ def compare(
             echo(f"{file}: {verdict.value}", *(f"  {line}" for line in details))
         if len(files) > 1:
             echo(", ".join(f"{count:,} {verdict.value}" for verdict, count in verdicts.items()))
+        if not (verdicts[Verdict.SAME] or verdicts[Verdict.DIFFERENT]):
+            raise ValueError("no file got an answer that could be compared")
     sys.exit(1 if verdicts[Verdict.DIFFERENT] else 2 if verdicts[Verdict.FAILED] else 0)
 
 
@@ -64,9 +66,7 @@ def _transports(
     sides: list[tuple[str, dict[str, str]]], connection: Connection
 ) -> Iterator[tuple[Transport, dict[str, str]]]:
     """In a migration only one side may have TLS, and then the TLS options are for that one."""
-    from envelopes._client.addresses import parse_address
-    from envelopes._client.tls import Tls, checked_tls
-    from envelopes._client.transport import Transport
+    from envelopes._client.transport import Tls, Transport, checked_tls, parse_address
 
     tls = checked_tls(connection.verify, connection.cert)
     addresses = [parse_address(url, tls.default_scheme, may_have_query=True) for url, _ in sides]

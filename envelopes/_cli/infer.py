@@ -29,6 +29,7 @@ _CONCURRENCY = 4
 @click.option("--parameter", "-p", "assignments", multiple=True, metavar="KEY=VALUE", help="A request parameter.")
 @click.option("--output", "-o", metavar="FILE", help="Save the answer as .json, .jsonl, .csv, .parquet, .npz or .npy.")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="A column to carry into the answer. Repeatable.")
+@click.option("--csv-header", type=click.Choice(["present", "absent"]), help="Settles what a CSV's first row is.")
 @click.option("--chunk-rows", type=click.IntRange(1), help="Rows in a request.  [default: by the model's speed]")
 @click.option("--concurrency", type=click.IntRange(1, 64), help=f"Requests in flight.  [default: {_CONCURRENCY}]")
 @connection_options
@@ -41,6 +42,7 @@ def infer(
     assignments: tuple[str, ...],
     output: str | None,
     keep: tuple[str, ...],
+    csv_header: str | None,
     chunk_rows: int | None,
     concurrency: int | None,
     connection: Connection,
@@ -56,11 +58,11 @@ def infer(
       envelopes infer sentiment --text "A fine film."
       envelopes infer churn customers.csv --keep id -o scores.csv
     """
-    from envelopes._cli.model_call import ModelCall
+    from envelopes._cli.scoring import ModelCall
+    from envelopes._client.chunks import Sender
     from envelopes._client.errors import ClientError
     from envelopes._client.input_files import name_and_path
-    from envelopes._client.scoring.sending import Sender
-    from envelopes._client.scoring.sources import source_kind
+    from envelopes._client.sources import CsvSource, source_kind
     from envelopes._tensors.errors import EnvelopeError
 
     with one_line_for(ClientError, EnvelopeError, ValueError):
@@ -74,6 +76,8 @@ def infer(
                 "--keep, --chunk-rows and --concurrency need one CSV, JSON lines or Parquet file, or one folder"
             )
         given = [] if kind else _opened(files, texts)
+        if csv_header and kind is not CsvSource and all(one.media_type != "text/csv" for one in given):
+            raise ValueError("--csv-header is for a .csv or .tsv file")
         parameters = dict(map(_parameter, assignments))
         target = Path(output).expanduser() if output else None
         if target and (target.is_dir() or not target.parent.is_dir()):
@@ -81,12 +85,12 @@ def infer(
         if any(one and one.suffix.lower() == ".parquet" for one in (path, target)):
             require_extra("parquet", "Parquet", "pyarrow")
         with connection.client(url) as client:
-            call = ModelCall(client, model, version, parameters, client._takes(model, version), target)
+            call = ModelCall(client, model, version, parameters, client._takes(model, version), target, csv_header)
             if kind is None:
                 call.send_whole(given)
             else:
                 sender = Sender(call.infer, chunk_rows, concurrency or _CONCURRENCY, connection.timeout)
-                call.send_table(files[0], kind(path, name, call.takes, keep), sender, asks_for_chunks)
+                call.send_table(files[0], kind(path, name, call.takes, keep, csv_header), sender, asks_for_chunks)
         if target:
             echo(f"Saved {target}", err=True)
 

@@ -7,12 +7,21 @@ from collections.abc import Generator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from envelopes._client.addresses import parse_address, predictions_path, server_root, v2_path
 from envelopes._client.answers import arrays_of, read_outputs, read_stream
 from envelopes._client.errors import CertificateError, ClientError
 from envelopes._client.inputs import input_tensors, needs_schema, request_body
-from envelopes._client.tls import FilePath, checked_tls
-from envelopes._client.transport import Transport, checked, document_of, message_of
+from envelopes._client.transport import (
+    FilePath,
+    Transport,
+    checked,
+    checked_tls,
+    document_of,
+    message_of,
+    parse_address,
+    predictions_path,
+    server_root,
+    v2_path,
+)
 from envelopes._protocols.detect import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._protocols.streams import EVENT_STREAM
 from envelopes._schema.schema import Schema

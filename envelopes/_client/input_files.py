@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import codecs
-import dataclasses
 import mimetypes
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from envelopes._client.text_columns import takes_only_texts, text_column
 from envelopes._protocols import npy, oip, tfserving, v2
-from envelopes._protocols.csv_reader import text_file
+from envelopes._protocols.csv_reader import read_csv
 from envelopes._protocols.json_tensors import LONE_INPUT, is_record
 from envelopes._protocols.model import Model
-from envelopes._protocols.sagemaker_inputs import read_body, read_document
+from envelopes._protocols.sagemaker import read_body, read_document
 from envelopes._protocols.v2_tensors import NO_BINARY, UNLIMITED
 from envelopes._schema.schema import assemble
 from envelopes._schema.signature import Signature
@@ -46,6 +44,7 @@ class InputFile(NamedTuple):
     name: str | None  # the input that it is for, if the user said
     media_type: str
     body: bytes  # text is in UTF-8
+    csv_header: str | None = None  # "present" or "absent", if the user said
 
 
 class Inputs(NamedTuple):
@@ -161,13 +160,9 @@ def _has_names(file: InputFile) -> bool:
 
 def narrowed(takes: Signature, name: str | None) -> Signature:
     """What a file must hold that was given for the input `name`, or with no name."""
-    if name is not None:
-        if takes.specs and name not in takes.by_name:
-            raise RequestError(f"input {name!r} is unknown; the model expects {takes}")
-        takes = Signature(tuple(spec for spec in takes.specs if spec.name == name))
-    if takes_only_texts(takes) and not takes.sample_kind:
-        return dataclasses.replace(takes, sample_kind="table")  # so a CSV's header is not taken for a text
-    return takes
+    if name is not None and takes.specs and name not in takes.by_name:
+        raise RequestError(f"input {name!r} is unknown; the model expects {takes}")
+    return takes if name is None else Signature(tuple(spec for spec in takes.specs if spec.name == name))
 
 
 def _read(file: InputFile, takes: Signature) -> Request:
@@ -178,8 +173,8 @@ def _read(file: InputFile, takes: Signature) -> Request:
             raise RequestError(
                 f"say which input this is, as in {takes.name_at(0, LONE_INPUT)}=FILE; the model expects {takes}"
             )
-        if file.media_type == "text/csv" and takes_only_texts(takes):
-            text_column(text_file(file.body.decode()), takes.specs[0].name, keep=())  # refuses a wider table
+        if file.media_type == "text/csv":
+            return Request(read_csv(file.body.decode(), takes, UNLIMITED, file.csv_header))
         return Request(read_body(message, file.media_type, model))
     document = message.json()
     if oip.is_request(document):

@@ -1,22 +1,133 @@
-"""HTTP to one server, with every failure turned into a `ClientError`."""
+"""HTTP to one server: its address as people type it, the caller's TLS files, and every failure as a `ClientError`."""
 
 from __future__ import annotations
 
 import json
+import os
 import socket
+import ssl
 from collections.abc import Iterator, Mapping
-from typing import Any
-from urllib.parse import SplitResult
+from typing import Any, NamedTuple, NoReturn, Union
+from urllib.parse import SplitResult, urlsplit
+from urllib.parse import quote as percent_encoded
 
 import requests
 
-from envelopes._client.addresses import without_secrets
 from envelopes._client.errors import CertificateError, ClientError, TimedOut
-from envelopes._client.tls import Tls, certificate_fault, tls_advice
 from envelopes._tensors.errors import quote
 from envelopes._tensors.messages import EMPTY, Message
 
+FilePath = Union[str, os.PathLike[str]]
+
+_REFUSALS_OF_OUR_CERTIFICATE = ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE_FAILURE", "DECRYPT_ERROR", "ACCESS_DENIED")
+_GIVE_CERTIFICATE = "give a client certificate that it trusts (cert=, or --tls-cert and --tls-key)"
 _MAX_FOREIGN_MESSAGE = 300
+
+
+def parse_address(url: str, default_scheme: str, may_have_query: bool = False) -> SplitResult:
+    text = str(url).strip()
+    try:
+        parts = urlsplit(text if "://" in text else f"{default_scheme}://{text}")
+        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in parts.netloc
+    except ValueError:
+        is_usable = False
+    # A bare port would be read as a host's number.
+    if not is_usable or (parts.query and not may_have_query) or text.isdigit():
+        raise ValueError(f"{text.rpartition('@')[2]!r} is not a server's address, such as http://localhost:8080")
+    return parts._replace(fragment="")
+
+
+def server_root(address: SplitResult) -> SplitResult:
+    """People paste the address of a route. What stands before /v2 is a proxy's prefix, and is kept."""
+    path = f"{address.path.rstrip('/')}/"
+    for route in ("/v2/models/", "/v2/health/", "/predictions/"):
+        path = path.partition(route)[0]
+    return address._replace(path=path.rstrip("/").removesuffix("/v2"))
+
+
+def without_secrets(address: SplitResult) -> str:
+    return address._replace(netloc=address.netloc.rpartition("@")[2], query="").geturl()
+
+
+def v2_path(model: str, version: str | int | None) -> str:
+    return _path("v2", "models", model, *([] if version is None else ["versions", str(version)]))
+
+
+def predictions_path(model: str, version: str | int | None) -> str:
+    return _path("predictions", model, *([] if version is None else [str(version)]))
+
+
+def _path(*segments: str) -> str:
+    for segment in segments:
+        if segment in ("", ".", ".."):
+            raise ValueError(f"{segment!r} is not a model's name or version")
+    return "".join(f"/{percent_encoded(segment, safe='')}" for segment in segments)
+
+
+class Tls(NamedTuple):
+    """`verify` and `cert` as `requests` takes them."""
+
+    verify: bool | str = True
+    cert: str | tuple[str, str] | None = None
+
+    @property
+    def is_set(self) -> bool:
+        """Whether the caller counts on TLS."""
+        return isinstance(self.verify, str) or self.cert is not None
+
+    @property
+    def default_scheme(self) -> str:
+        return "http" if self == Tls() else "https"
+
+
+def checked_tls(verify: bool | FilePath, cert: FilePath | tuple[FilePath, FilePath] | None) -> Tls:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if not isinstance(verify, bool):
+        verify = _existing(verify)
+        try:
+            context.load_verify_locations(**{"capath" if os.path.isdir(verify) else "cafile": verify})
+        except OSError:
+            raise ValueError(f"{verify} holds no certificate in PEM format") from None
+    if cert is None:
+        return Tls(verify)
+    certificate, key = map(_existing, cert if isinstance(cert, (tuple, list)) else (cert, cert))
+
+    def refuse_to_ask() -> NoReturn:
+        raise ValueError(f"the private key in {key} is encrypted; give one with no passphrase")
+
+    try:
+        context.load_cert_chain(certificate, key, refuse_to_ask)
+    except OSError:
+        files = " and ".join(dict.fromkeys((certificate, key)))
+        raise ValueError(f"there is no PEM certificate with its own private key in {files}") from None
+    return Tls(verify, (certificate, key))
+
+
+def certificate_fault(cause: BaseException, url: str) -> str | None:
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        is_unknown = "self" in cause.verify_message or "issuer" in cause.verify_message
+        advice = "; give the certificate of its CA (verify=, or --tls-ca)" if is_unknown else ""
+        return f"the certificate of {url} is not trusted: {cause.verify_message.rstrip('.')}{advice}"
+    reason = (cause.reason or "") if isinstance(cause, ssl.SSLError) else ""
+    if any(word in reason for word in _REFUSALS_OF_OUR_CERTIFICATE):
+        return f"{url} refused the TLS handshake ({reason}); {_GIVE_CERTIFICATE}"
+    return None
+
+
+def tls_advice(cause: BaseException, is_https: bool) -> str | None:
+    """Many servers hang up, with no word, on a caller who lacks TLS or a certificate."""
+    if getattr(cause, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return "it seems not to use TLS, so try http://"
+    if not isinstance(cause, (ConnectionResetError, BrokenPipeError, ssl.SSLError)):
+        return None
+    return f"if it asks for mutual TLS, {_GIVE_CERTIFICATE}" if is_https else "if it uses TLS, write https://"
+
+
+def _existing(path: FilePath) -> str:
+    full = os.path.abspath(os.path.expanduser(path))
+    if not os.fspath(path) or not os.path.exists(full):
+        raise ValueError(f"there is no file {os.fspath(path)!r}")
+    return full
 
 
 class Transport:

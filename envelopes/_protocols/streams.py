@@ -16,7 +16,11 @@ V2_PIECES = "application/vnd.envelopes.v2-pieces"
 STREAM_TYPES = (EVENT_STREAM, V2_PIECES)
 
 HEADERS: Mapping[str, Mapping[str, str]] = {
-    EVENT_STREAM: {"content-type": EVENT_STREAM, "cache-control": "no-cache", "x-accel-buffering": "no"},
+    EVENT_STREAM: {
+        "content-type": f"{EVENT_STREAM}; charset=utf-8",
+        "cache-control": "no-cache",
+        "x-accel-buffering": "no",
+    },
     V2_PIECES: {"content-type": V2_PIECES},
 }
 

@@ -10,8 +10,7 @@ from support.wire import entry, npy, v2_binary
 
 from client.scripted import scripted
 from envelopes._cli.compare import compare
-from envelopes._client.comparing.contents import content_of
-from envelopes._client.comparing.differences import differences
+from envelopes._client.comparison import content_of, differences
 from envelopes._tensors.messages import Message
 from envelopes.testing import message
 
@@ -93,7 +92,10 @@ def test_binary_is_compared_with_json():
         ("one", "near?key=1", "--tolerance 0.1", 0, "request.json: same"),
         ("one", "near?key=1", "", 1, "A has 1.0, B has 1.05"),
         ("one", "refuses", "", 1, "status: A has 200, B has 400\n  B answered 400: no"),
-        ("refuses", "refuses", "", 0, "refused by both"),
+        ("refuses", "refuses", "", 2, "no file got an answer that could be compared"),
+        ("empty", "empty", "", 2, "empty on both"),
+        ("hollow", "hollow", "", 2, "empty on both"),
+        ("broken", "broken", "", 2, "failed on both"),
         ("absent", "absent", "", 2, "failed on both"),
         ("one", "", "", 2, "with its route"),
         ("one", "one", "--tolerance nan", 2, "finite"),
@@ -102,6 +104,7 @@ def test_binary_is_compared_with_json():
 def test_the_exit_status(tmp_path, a, b, options, status, words):
     (tmp_path / "request.json").write_bytes(b"\xef\xbb\xbf{}")
     answers = {"/one": (200, [1.0]), "/near?key=1": (200, [1.05]), "/refuses": (400, {"error": {"message": "no"}})}
+    answers |= {"/empty": (200, b""), "/hollow": (200, reply()), "/broken": (200, {"error": "no GPU"})}
     with scripted(answers) as (url, seen):
         arguments = [f"{url}/{a}", f"{url}/{b}", str(tmp_path / "request.json"), *options.split()]
         result = CliRunner().invoke(compare, [*arguments, "--api-key", "k", "--header-a", "Authorization: Bearer a"])

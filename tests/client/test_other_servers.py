@@ -113,3 +113,8 @@ def test_a_servers_text_cannot_act_on_the_terminal():
         printed = [answer, succeeds("inspect", url), fails("infer", "bad", "--text", "a", "--url", url)]
     assert json.loads(answer) == {name: [name]}
     assert all("m\\u001b[2J\\u009b\\u202e" in one and one.isascii() for one in printed)
+
+
+def test_an_answer_with_no_outputs_fails_the_command():
+    with scripted({"/v2/models/m/infer": (200, {"outputs": []})}) as (url, _):
+        assert "has no outputs" in fails("infer", "m", "--text", "a", "--url", url)

@@ -37,7 +37,9 @@ def run(native, tmp_path, monkeypatch):
 
 
 def count_to(rows, path="in.csv"):
-    Path(path).write_text("".join(f"{n}\n" for n in range(rows)))
+    Path(path).write_text(
+        "".join(f"{n}\n" for n in range(rows)).replace("0", " 0", 1)
+    )  # a bare 0 may be pandas' header
 
 
 @pytest.mark.parametrize("source", ["csv", "jsonl", "parquet"])
@@ -98,23 +100,25 @@ def test_a_models_only_text_is_the_column_that_is_not_kept(run):
         assert json.loads(run(f"sizes {path} --keep id")) == {"id": ["007", "8"], "size": [17, 2]}
 
 
-def test_a_first_row_that_may_be_a_header_is_pointed_out(run):
-    for header, sizes in [("review", [6, 8, 2]), ("File", [8, 2])]:
-        Path("in.csv").write_text(f'{header}\n"Hi, you!"\nNA\n')
-        assert ("Row 1 is sent as a text" in run("sizes in.csv -o out.npy")) == (len(sizes) == 3)
-        assert np.load("out.npy").tolist() == sizes
+def test_a_first_row_that_may_be_a_header_is_settled_by_the_user(run):
+    Path("in.csv").write_text('review\n"Hi, you!"\nNA\n')
+    assert "--csv-header" in run("sizes in.csv", 1)
+    for more in ("", "--chunk-rows 2"):
+        assert json.loads(run(f"sizes in.csv --csv-header present {more}")) == {"size": [8, 2]}
+        assert json.loads(run(f"sizes in.csv --csv-header absent {more}")) == {"size": [6, 8, 2]}
+    assert "is for a .csv" in run("sizes --text a --csv-header absent", 1)
 
 
 def test_a_large_file_goes_in_chunks_unasked(run):
     count_to(120_000)
-    run("twice in.csv -o out.npy")
+    assert "refused" not in run("twice in.csv -p most=10000 -o out.npy")
     assert np.array_equal(np.load("out.npy"), np.arange(120_000) * 2)
-    assert set(json.loads(run("twice in.csv -p answer=rows"))["y"]) <= set(range(10_001))
 
 
 def test_a_model_that_needs_all_rows_at_once_gets_them(run):
-    count_to(20_001)
-    assert json.loads(run("twice in.csv -p answer=share"))["y"][10_000] == 0.5
+    count_to(120_001)
+    assert json.loads(run("twice in.csv -p answer=share"))["y"][60_000] == 0.5
+    assert "depends on the rows sent with it" in run("twice in.csv -p answer=share --concurrency 2", 1)
     count_to(120_000)
     assert json.loads(run("twice in.csv -p answer=total")) == {"y": [sum(range(120_000))]}
     assert "not one answer for each row" in run("twice in.csv -p answer=total --chunk-rows 10", 1)
@@ -191,10 +195,10 @@ def test_a_folder_is_scored_by_its_files(run):
         ("twice in.csv in.csv --keep id", "need one CSV"),
         ("absent ids.csv", "answered 404: model 'absent' is not found"),
         ("twice .", "the folder has no images"),
-        ("sizes ids.csv", "its first row is ['id', 'x'], and the model takes one column of texts"),
+        ("sizes ids.csv", "the model takes one column of texts"),
         ("sizes ids.csv ids.csv", "the model takes one column of texts"),
         ("any own.json", "its answer is no table; save it as .json"),
-        ("twice in.csv -p stall=1.5 --timeout 1", "send the file in parts with --chunk-rows"),
+        ("twice in.csv -p stall=1.2 --timeout 1", "send the file in parts with --chunk-rows"),
     ],
 )
 def test_a_fault_is_named_and_leaves_the_old_file(run, line, words):

@@ -1,3 +1,7 @@
+import csv
+import io
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,6 +10,7 @@ from hypothesis import strategies as st
 from support.wire import CSV, Echo, error, predicting
 
 from envelopes import Schema
+from envelopes._protocols import csv_format
 from envelopes.testing import LocalModel
 
 TABLE = pd.DataFrame({"age": [30], "height": [1.5], "city": ["Oslo"]})
@@ -76,7 +81,8 @@ def test_a_charset_in_the_content_type_is_used():
         ("1;2.5\n3;4", [[1, 2.5], [3, 4]]),
         ("sep=;\n1;2", [[1, 2]]),
         ("1;NA\nnan;3", [[1, None], [None, 3]]),
-        ("0,1,2\n3,4,5", [[0, 1, 2], [3, 4, 5]]),
+        ("0,1,2", [[0, 1, 2]]),
+        ("0.0,1,2\n3,4,5", [[0, 1, 2], [3, 4, 5]]),
         ("+1,.5", [[1, 0.5]]),
         ("a,b", [["a", "b"]]),
         ("rated; 5 stars", [["rated; 5 stars"]]),
@@ -87,11 +93,6 @@ def test_a_charset_in_the_content_type_is_used():
 )
 def test_without_columns_csv_is_always_a_matrix(text, matrix):
     assert MATRIX.send(text, AS_JSON).json() == matrix
-
-
-@pytest.mark.parametrize("text", ["a,b\n1,2\n", "a;b\n1;2", "a\tb\n1\t2", "Title\n1;2\n3;4"])
-def test_a_header_without_columns_in_the_schema_is_refused(text):
-    assert "no title or header" in error(MATRIX.send(text, CSV), 400)
 
 
 def test_large_matrices_round_trip():
@@ -113,6 +114,9 @@ def test_outputs_that_are_no_table_fall_to_the_next_type():
 
 def taking(datatype, *shape):
     return LocalModel(Echo, config={"envelope": {"inputs": [{"name": "x", "datatype": datatype, "shape": [*shape]}]}})
+
+
+TEXTS = taking("BYTES", -1)
 
 
 def columns_of(**sample):
@@ -148,6 +152,19 @@ def columns_of(**sample):
         (taking("BYTES", -1), "x; y\nz", ["x; y", "z"]),
         (MATRIX, "NA;Bo;", [["NA;Bo;"]]),
         (taking("FP32", -1), "x\n1\n2", [1, 2]),
+        (TEXTS, '"late again, sadly"\n5" nails\n', ["late again, sadly", '5" nails']),
+        (TEXTS, "first text\nsecond text", ["first text", "second text"]),
+        (TEXTS, "review", ["review"]),
+        (TEXTS, pd.DataFrame({"review": ["Fine, really.", "ok"]}).to_csv(), ["Fine, really.", "ok"]),
+        (TEXTS, pd.Series(["Fine.", "ok"], index=[7, 3]).to_csv(), ["Fine.", "ok"]),
+        (taking("BYTES", -1, 1), "x\nFine.", [["Fine."]]),
+        (taking("FP32", -1), "price\n1\n2", [1, 2]),
+        (taking("FP32", -1), "a,b\n1,2", [1, 2]),
+        (taking("FP32", -1, 2), "Sales, 2024\na;b\n1;2", [[1, 2]]),
+        (taking("FP32", -1, 2), "Unnamed: 0,a,b,\n7,1,2,", [[1, 2]]),
+        (taking("FP32", -1, 2), ",0,1\n7,1.5,2.5", [[1.5, 2.5]]),
+        (columns_of(a=1, b=1), ",0,1\n0,5,6", {"a": [5], "b": [6]}),
+        (MATRIX, "Title\n1;2\n3;4", [[1, 2], [3, 4]]),
         (taking("BYTES", -1, 2), "a;b\nc;d", [["a", "b"], ["c", "d"]]),
     ],
 )
@@ -172,11 +189,35 @@ def test_rows_are_neither_lost_nor_invented(model, text, read):
         (columns_of(name="", price=1.0), "sep=;\nAda;1,5", "row 2, column 2 ('price'): '1,5' is not a number"),
         (MATRIX, "1,5;2,5", "decimal point"),
         *[
-            (model, pd.DataFrame(rows).to_csv(index=index, sep=separator), "pandas")
-            for model in (MATRIX, taking("FP32", -1, -1))
-            for rows, index in [([[1.5, 2.5]], True), ([[1.5, 2.5]], False), ([[1, 2]], True), ([[1.0], [2.0]], True)]
+            (model, pd.DataFrame(rows).to_csv(index=False, sep=separator), "pandas saves; say header=present")
+            for model in (MATRIX, taking("FP32", -1, -1), taking("BYTES", -1, -1))
+            for rows in ([[1.5, 2.5]], [[5, 6, 7], [8, 9, 4]], [[5], [6]])
             for separator in ",;"
         ],
+        (columns_of(a=1, b=1), "0,1\n5,6", "pandas"),
+        (MATRIX, ",0,1\n7,1.5,2.5", "pandas"),
+        (TEXTS, "0\nA fine film.", "pandas"),
+        (TEXTS, "late again, sadly\n", "put quotes around a text that holds ','"),
+        (TEXTS, "late again, sadly\nfine, thanks", "put quotes"),
+        (TEXTS, "Fine.\nlate again, sadly", "row 2 has 2 cells"),
+        (TEXTS, "id;review\n1;Fine.", "has 2 cells"),
+        (TEXTS, "id,x\n1,Fine.", "column 'id' is unknown"),
+        *[
+            (TEXTS, f"{header}\n{rows}", "may be a header or data")
+            for header in ("review", "Review Text", '"kommentar"', "Product name", "tweet_body")
+            for rows in ("A fine film.\nDull!", "red shoes\nblue hat")
+        ],
+        (MATRIX, "review\nA fine film.", "may be a header or data"),
+        (taking("BYTES", -1, 2), "left,right\nWhy?,Because.", "may be a header or data"),
+        (columns_of(question="q", context="c"), "q,c\nWhy?,Because.", "may be a header or data"),
+        (columns_of(a=1, b=1), "p,q\n1,2", "lacks column 'a'"),
+        (columns_of(a=1), "p\n1", "lacks column 'a'"),
+        (taking("FP32", -1, 2), "id,a,b\n1,2,3", "the header has the columns ['id', 'a', 'b'], and the model takes 2"),
+        (taking("FP32", -1, -1), "a,b\n1,2,3", "row 2 has 3 cells"),
+        (taking("FP32", -1, -1), "age,2019\n1,2", "if it is a header, say header=present"),
+        (taking("FP32", -1), "12kg\n1", "'12kg' is not a number"),
+        (taking("FP32", -1, 2), "1,2\n,\n", "row 2 has only empty cells"),
+        (TEXTS, '"Great" he said', "check its quotes"),
         (taking("FP32", -1, 3), "1;2;abc\n4;5;6", "row 1, column 3: 'abc'"),
         (MATRIX, "1.0e+00 -2.0e+00\n3.0e+00 4.0e+00", "between commas"),
         (MATRIX, "1,1e999", "row 1, column 2: '1e999' overflows"),
@@ -199,3 +240,62 @@ def test_what_pandas_saves_is_read_back(rows, separator, order, with_index):
     table = pd.DataFrame([(age, height, f"x{city}") for age, height, city in rows], columns=TABLE.columns)
     read = COLUMNS.send(table[order].to_csv(sep=separator, index=with_index), AS_JSON).json()
     assert list(zip(read["age"], read["height"], read["city"])) == [(a, b, f"x{c}") for a, b, c in rows]
+
+
+@pytest.mark.parametrize("width", [1, 3, 40])
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize(("named", "index"), [(False, True), (True, True), (True, False)])
+def test_a_matrix_that_pandas_saved_is_read_back(width, separator, named, index):
+    matrix = np.arange(2 * width).reshape(2, width)
+    text = pd.DataFrame(matrix, columns=[f"c{n}" for n in range(width)] if named else None).to_csv(
+        sep=separator, index=index
+    )
+    for model in (MATRIX, taking("FP32", -1, width), taking("INT64", -1, -1)):
+        assert model.send(text, AS_JSON).json() == matrix.tolist()
+
+
+@pytest.mark.parametrize(
+    ("model", "text", "absent", "present"),
+    [
+        (MATRIX, "0,1\n5,6", [[0, 1], [5, 6]], [[5, 6]]),
+        (MATRIX, "2019,2020\n5,6", [[2019, 2020], [5, 6]], [[5, 6]]),
+        (TEXTS, "review\nFine.", ["review", "Fine."], ["Fine."]),
+        (TEXTS, "x\nFine.", ["x", "Fine."], ["Fine."]),
+        (columns_of(a="", b=""), "b,a\nB,A", {"a": ["b", "B"], "b": ["a", "A"]}, {"a": ["A"], "b": ["B"]}),
+        (columns_of(a=1, b=1), "0,1\n5,6", {"a": [0, 5], "b": [1, 6]}, {"a": [5], "b": [6]}),
+    ],
+)
+def test_the_header_parameter_settles_the_first_row(model, text, absent, present):
+    def sent(header):
+        return model.send(text, {**AS_JSON, "Content-Type": f"text/csv; charset=utf-8; header={header}"})
+
+    assert (sent("absent").json(), sent('"Present"').json()) == (absent, present)
+    assert "'yes' means nothing" in error(sent("yes"), 400)
+
+
+def test_a_reply_has_no_header_if_asked_or_in_a_batch_transform(monkeypatch):
+    def lines(accept):
+        return len(COLUMNS.send("1,2,x", {**CSV, "Accept": accept}).body.splitlines())
+
+    assert (lines("text/csv"), lines("text/csv; header=absent")) == (2, 1)
+    monkeypatch.setenv("SAGEMAKER_BATCH", "true")
+    assert (lines("text/csv"), lines("text/csv; header=present")) == (1, 2)
+
+
+def test_a_long_cell_leaves_the_csv_modules_limit_alone():
+    text = "Long,\n" * 50_000
+    assert TEXTS.send(f'"{text}"\nShort.', AS_JSON).json() == [text, "Short."]
+    assert csv.field_size_limit() < len(text)
+
+
+@given(
+    st.lists(st.lists(st.text('aé ,"\r\n', max_size=5).map("x{}".format), min_size=2, max_size=2), min_size=1),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from([1, 7, 1 << 16]),
+)
+def test_what_the_csv_module_writes_is_read_back_in_blocks_of_any_size(rows, quoting, block):
+    file = io.StringIO()
+    csv.writer(file, quoting=quoting).writerows([["a", "b"], *rows])
+    with mock.patch.object(csv_format, "_BLOCK_CHARACTERS", block):
+        read = columns_of(a="", b="").send(file.getvalue(), AS_JSON).json()
+    assert list(map(list, zip(read["a"], read["b"]))) == rows

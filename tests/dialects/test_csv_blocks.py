@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from support.wire import CSV, predicting
 
 from envelopes import RequestError
-from envelopes._protocols import csv_rows
-from envelopes._protocols.csv_columns import table_signature
-from envelopes._protocols.csv_reader import read_csv
+from envelopes._protocols import csv_format
+from envelopes._protocols.csv_reader import read_csv, table_signature
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
 from envelopes._tensors.settings import Settings
@@ -36,13 +35,13 @@ def outcome(text, takes):
     st.sampled_from([None, "FP32", "FP64", "INT64", "UINT8"]),
     st.sampled_from([1, 8, 1 << 16]),
 )
-def test_blocks_and_the_fast_way_give_what_the_csv_module_does(rows, separator, ending, datatype, block):
+def test_blocks_and_the_fast_way_change_nothing(rows, separator, ending, datatype, block):
     assume(datatype or not any("-0" in row for row in rows))  # among integers it is one, and has no sign
     text = "".join(separator.join(row) + ending for row in [["1", "2.0"], *rows])
     takes = Signature((TensorSpec("x", datatype, (-1, 2)),) if datatype else ())
-    with mock.patch.object(csv_rows, "_plain_numbers", return_value=None):
+    with mock.patch.object(csv_format, "_json_numbers", return_value=None):
         reference = outcome(text, takes)
-    with mock.patch.object(csv_rows, "_BLOCK_CHARACTERS", block):
+    with mock.patch.object(csv_format, "_BLOCK_CHARACTERS", block):
         assert outcome(text, takes) == reference
 
 

@@ -72,16 +72,23 @@ def test_an_npz_file_is_held_to_the_size_limit_before_it_is_inflated():
 @pytest.mark.parametrize(
     ("accept", "media_type"),
     [
-        (None, "text/csv"),
-        ("*/*", "text/csv"),
+        (None, "text/csv; charset=utf-8"),
+        ("*/*", "text/csv; charset=utf-8"),
+        ("text/csv", "text/csv"),
         ("application/json;q=0.4, application/x-npy;q=0.5", "application/x-npy"),
         ("text/csv;q=0, */*", "application/json"),
-        ("text/html, text/*;q=0.1", "text/csv"),
+        ("text/html, text/*;q=0.1", "text/csv; charset=utf-8"),
         ("APPLICATION/JSONLINES", "application/jsonlines"),
     ],
 )
 def test_accept(accept, media_type):
     assert ECHO.send("1,2", {**CSV, **({"Accept": accept} if accept else {})}).headers["content-type"] == media_type
+
+
+@pytest.mark.parametrize("accept", ["text/csv", "text/plain", "application/jsonlines"])
+def test_text_that_is_not_ascii_names_its_charset(accept):
+    reply = ECHO.send("Åse", {"Content-Type": "text/plain", "Accept": accept})
+    assert (reply.headers["content-type"], "Åse" in reply.body.decode()) == (f"{accept}; charset=utf-8", True)
 
 
 def test_with_no_accept_the_schemas_format_comes_first():

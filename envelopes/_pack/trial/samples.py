@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from envelopes._client.input_files import InputFile, read_inputs
 from envelopes._pack.errors import PackError
 from envelopes._pack.trial.workbench import Call
-from envelopes._protocols.csv_columns import table_signature
+from envelopes._protocols.csv_reader import table_signature
 from envelopes._schema.enforcement import conforming_inputs
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
@@ -24,7 +24,7 @@ def sample_calls(files: Sequence[InputFile], takes: Signature) -> list[Call]:
 
 def columns_of(file: InputFile) -> Signature:
     """The columns of a CSV whose header names them; nothing for any other file."""
-    if file.media_type != "text/csv" or file.name:
+    if file.media_type != "text/csv" or file.name or file.csv_header == "absent":
         return Signature()
     try:
         return table_signature(file.body.decode())

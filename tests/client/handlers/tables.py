@@ -22,7 +22,6 @@ class Tables(envelopes.TensorHandler):
             "echo": lambda: inputs,
             "total": lambda: {"y": first.sum(keepdims=True)},
             "share": lambda: {"y": first / first.max()},
-            "rows": lambda: {"y": np.full(len(first), len(first))},
             "objects": lambda: [{"n": int(one)} for one in first],
             "wide": lambda: {"y": np.zeros((len(first), len(first)))},
             "twice": lambda: {"y": first * 2},

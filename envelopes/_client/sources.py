@@ -3,39 +3,41 @@
 from __future__ import annotations
 
 import codecs
+import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
 
+from envelopes._client.chunks import Rows
 from envelopes._client.input_files import is_media, narrowed
-from envelopes._client.saving.kept import WrittenCell
-from envelopes._client.scoring.records import json_lines_blocks, parquet_blocks, parquet_file
-from envelopes._client.scoring.rows import Rows, of_one_form
-from envelopes._client.text_columns import takes_only_texts, text_column
-from envelopes._protocols.csv_header import UnknownColumn
-from envelopes._protocols.csv_reader import read_parts
-from envelopes._protocols.json_tensors import lone_input_name
+from envelopes._client.output_files import WrittenCell, WrittenNumber
+from envelopes._protocols.csv_reader import UnknownColumn, read_parts
+from envelopes._protocols.json_tensors import is_record, lone_input_name, read_rows
 from envelopes._protocols.v2_tensors import UNLIMITED
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
 from envelopes._tensors.datatypes import DATATYPES, convert
-from envelopes._tensors.errors import RequestError
+from envelopes._tensors.errors import RequestError, quote
+from envelopes._tensors.json_reader import read_json
 from envelopes._tensors.tensor import Tensor, trusted_tensor, with_array
 
 FILE_COLUMN = "file"
 
 _READ_CHARACTERS = 1 << 20
+_BLOCK_BYTES = 1 << 18
+_BLOCK_ROWS = 4096
 
 
 class Source(ABC):
     """`name` is the input that the user gave the file for, if any."""
 
-    def __init__(self, path: Path, name: str | None, takes: Signature, keep: Sequence[str]) -> None:
-        self.path = path
+    def __init__(
+        self, path: Path, name: str | None, takes: Signature, keep: Sequence[str], csv_header: str | None
+    ) -> None:
+        self.path, self._csv_header = path, csv_header
         self._name, self._takes, self._keep = name, narrowed(takes, name), list(dict.fromkeys(keep))
 
     @property
@@ -56,11 +58,13 @@ class Source(ABC):
     def blocks(self) -> Iterator[Rows]:
         floats = set() if self._takes.specs else self._float_inputs()
         blocks = (_with_floats(block, floats) for block in self._read())
-        has_rows = False
-        for block in of_one_form(blocks):
-            has_rows = True
+        first = None
+        for block in blocks:
+            first = first or block[:1]
+            if block.form != first.form:
+                raise RequestError(f"{block[:1]} is {quote(block.form)}, but {first} is {quote(first.form)}")
             yield self._named(block)
-        if not has_rows:
+        if not first:
             raise RequestError("it has no rows")
 
     @abstractmethod
@@ -110,31 +114,13 @@ class TextSource(Source):
 
 
 class CsvSource(TextSource):
-    @property
-    def remark(self) -> str:
-        if not takes_only_texts(self._takes) or self.row_count < 2 or self._text_column:
-            return ""
-        return f"Row 1 is sent as a text too. If it is a header, make it read {self._takes.specs[0].name!r}"
-
-    @cached_property
-    def _text_column(self) -> str | None:
-        with self._open(newline="") as file:
-            return text_column(file, self._takes.specs[0].name, self._keep)
-
     def _read(self) -> Iterator[Rows]:
-        takes, input_of_column = self._takes, {}
-        if takes_only_texts(takes) and self._text_column:
-            input_of_column[self._text_column] = takes.specs[0].name
-            takes = replace(takes, specs=(TensorSpec(self._text_column, "BYTES", (-1,)),))
-        is_vector = [len(spec.shape) for spec in takes.specs] == [1]
         with self._open(newline="") as file:
             try:
-                for numbers, arrays, kept in read_parts(file, takes, UNLIMITED, self._keep):
-                    inputs = {}
-                    for column, array in arrays.items():
-                        name = input_of_column.get(column, column)
-                        array = array[:, 0] if is_vector and array.shape[1:] == (1,) else array
-                        inputs[name] = trusted_tensor(name, array, DATATYPES[array.dtype], is_text=True)
+                for numbers, arrays, kept in read_parts(file, self._takes, UNLIMITED, self._csv_header, self._keep):
+                    inputs = {
+                        key: trusted_tensor(key, x, DATATYPES[x.dtype], is_text=True) for key, x in arrays.items()
+                    }
                     yield Rows(numbers, inputs, {name: list(map(WrittenCell, cells)) for name, cells in kept.items()})
             except UnknownColumn as error:
                 raise RequestError(f"{error}; --keep carries another column through") from None
@@ -157,8 +143,11 @@ class ParquetSource(Source):
 
     @cached_property
     def _file(self) -> Any:
+        import pyarrow.parquet
+
         try:
-            return parquet_file(self.path)
+            # By default a whole row group is read at once, and a file may be one group.
+            return pyarrow.parquet.ParquetFile(self.path, buffer_size=_BLOCK_BYTES, pre_buffer=False)
         except ValueError as error:
             raise RequestError(f"it is not Parquet ({error})") from None
 
@@ -230,3 +219,101 @@ def _with_floats(block: Rows, floats: set[str]) -> Rows:
         for name, one in block.inputs.items()
     }
     return Rows(block.places, inputs, block.kept)
+
+
+def json_lines_blocks(file: TextIO, takes: Signature, keep: Sequence[str]) -> Iterator[Rows]:
+    number = 0
+    while lines := file.readlines(_BLOCK_BYTES):
+        numbers, records = [], []
+        kept: dict[str, list[Any]] = {name: [] for name in keep}
+        for line in lines:
+            number += 1
+            if not line.strip():
+                continue
+            try:
+                records.append(read_json(line.encode()))
+                for name, values in kept.items():
+                    values.append(_take_kept(records[-1], name, line, takes))
+            except RequestError as error:
+                raise RequestError(f"row {number}: {error}") from None
+            numbers.append(number)
+        if records:
+            yield Rows(numbers, _tensors(records, numbers, takes), kept)
+
+
+def parquet_blocks(file: Any, takes: Signature, keep: Sequence[str], is_one_input: bool) -> Iterator[Rows]:
+    """Columns go by their names. A model's only input, if no column has its name, is made of those not kept."""
+    import pyarrow
+
+    schema, metadata = file.schema_arrow, file.metadata
+    if lacking := [name for name in keep if name not in schema.names]:
+        raise RequestError(f"there is no column {quote(lacking[0])} to keep; the columns are {quote(schema.names)}")
+    if len(set(schema.names)) < len(schema.names):
+        raise RequestError(f"two columns have one name: {quote(schema.names)}")
+    left_out = {*keep, *(name for name in schema.names if name.startswith("__index_level_"))}  # the latter are pandas'
+    names = [name for name in schema.names if name in takes.by_name or name not in left_out]
+    is_matrix = is_one_input and takes.by_name.keys().isdisjoint(names) and all(len(s.shape) > 1 for s in takes.specs)
+    is_matrix = is_matrix and all(pyarrow.types.is_primitive(schema.field(name).type) for name in names)
+    is_unnamed = (
+        is_one_input
+        and len(names) == 1
+        and (not takes.specs or takes.specs[0] == TensorSpec(takes.specs[0].name, "BYTES", (-1,)))
+    )
+    size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
+    block_rows = max(1, min(_BLOCK_ROWS, _BLOCK_BYTES * metadata.num_rows // max(size, 1)))
+    number = 1
+    for batch in file.iter_batches(block_rows, use_threads=False):
+        numbers = range(number, number + len(batch))
+        rows = zip(*(_input_values(batch[name]) for name in names))
+        records = [list(row) if is_matrix else row[0] if is_unnamed else dict(zip(names, row)) for row in rows]
+        if not records:
+            raise RequestError("every column is kept, so none is left for the model")
+        yield Rows(numbers, _tensors(records, numbers, takes), {name: _kept_values(batch[name]) for name in keep})
+        number += len(batch)
+
+
+def _input_values(column: Any) -> Any:
+    import pyarrow
+
+    if pyarrow.types.is_decimal(column.type):
+        return [None if one is None else float(one) if column.type.scale else int(one) for one in column.to_pylist()]
+    return column.to_pylist()
+
+
+def _kept_values(column: Any) -> Any:
+    """By way of its text, an FP32 1.1 stays 1.1 rather than becoming 1.100000023841858."""
+    return (column.cast("string").cast("float64") if str(column.type) == "float" else column).to_pylist()
+
+
+def _take_kept(record: Any, name: str, line: str, takes: Signature) -> Any:
+    if not is_record(record) or name not in record:
+        raise RequestError(f"it has no {quote(name)} to keep")
+    value = record[name] if name in takes.by_name else record.pop(name)
+    return json.loads(line, parse_float=WrittenNumber)[name] if type(value) in (float, list, dict) else value
+
+
+def _tensors(records: list[Any], numbers: Sequence[int], takes: Signature) -> dict[str, Tensor]:
+    try:
+        tensors = read_rows(records, takes, UNLIMITED)
+    except RequestError as error:
+        raise _located(records, numbers, takes) or error from None
+    for name, tensor in tensors.items():
+        if isinstance(records[0][name] if is_record(records[0]) else records[0], bytes):
+            tensors[name] = tensor = trusted_tensor(name, tensor.numpy(), "BYTES")  # not text, whatever it holds
+        if len(tensor.shape) == 1 and name in takes.by_name and takes.by_name[name].shape[1:] == (1,):
+            tensors[name] = with_array(tensor, tensor.numpy()[:, None])
+    return tensors
+
+
+def _located(records: list[Any], numbers: Sequence[int], takes: Signature) -> RequestError | None:
+    """The first row that is faulty in itself, or that cannot stand in one tensor with the first."""
+    for record, number in zip(records, numbers):
+        try:
+            read_rows([record], takes, UNLIMITED)
+        except RequestError as error:
+            return RequestError(f"row {number}: {error}")
+        try:
+            read_rows([records[0], record], takes, UNLIMITED)
+        except RequestError:
+            return RequestError(f"row {number} has other names, shapes or kinds of value than row {numbers[0]}")
+    return None

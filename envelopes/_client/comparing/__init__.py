@@ -1,1 +1,0 @@
-"""Tells where two servers' answers to one request differ."""

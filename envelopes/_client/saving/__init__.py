@@ -1,1 +1,0 @@
-"""Saves a model's answers, whole or as they come."""

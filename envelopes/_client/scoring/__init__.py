@@ -1,1 +1,0 @@
-"""Scores a table or a folder of any size: read in blocks, sent in chunks, answered in order."""
