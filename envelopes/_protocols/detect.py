@@ -11,7 +11,7 @@ from envelopes._protocols.json_bodies import UNLABELLED, is_json_type, json_mess
 from envelopes._protocols.json_passes import parse_json_with_care
 from envelopes._protocols.model import Model
 from envelopes._protocols.npy import NPY_MAGIC
-from envelopes._protocols.sagemaker_inputs import TABLE_TYPES, is_readable, looks_like_json
+from envelopes._protocols.sagemaker import TABLE_TYPES, is_readable, looks_like_json
 from envelopes._protocols.streams import StreamWriter, V2StreamWriter
 from envelopes._protocols.text import completions, embeddings, generate, names, rerank, transcriptions
 from envelopes._protocols.text.answers import StreamableAnswer, TextAnswer

@@ -10,7 +10,7 @@ from envelopes._protocols import json_tensors, sagemaker
 from envelopes._protocols.json_bodies import is_json_type
 from envelopes._protocols.model import Model
 from envelopes._protocols.npy import NPY_MAGIC, read_npy
-from envelopes._protocols.sagemaker_inputs import is_readable
+from envelopes._protocols.sagemaker import is_readable
 from envelopes._schema.enforcement import check_input_names
 from envelopes._schema.signature import Signature
 from envelopes._tensors.datatypes import bytes_array

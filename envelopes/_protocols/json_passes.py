@@ -18,7 +18,7 @@ from typing import Callable
 
 from envelopes._protocols.json_prefix import closed_prefix
 from envelopes._protocols.model import Model
-from envelopes._protocols.sagemaker_inputs import looks_like_json
+from envelopes._protocols.sagemaker import looks_like_json
 from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY
 from envelopes._tensors.errors import LimitError, RequestError
 from envelopes._tensors.json_reader import has_at_most, read_json_exactly
