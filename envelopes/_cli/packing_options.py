@@ -23,6 +23,7 @@ _OPTIONS: dict[tuple[str, ...], dict[str, Any]] = {
         "metavar": "[NAME=]FILE",
         "help": "npy, npz, JSON, CSV, an image or text. Repeat it for more inputs, or to show that an axis varies.",
     },
+    ("--csv-header",): {"type": click.Choice(["present", "absent"]), "help": "Settles what a CSV's first row is."},
     ("--batch-size",): {
         "type": _COUNT,
         "metavar": "N",
@@ -76,6 +77,7 @@ def read_order(model: str | None, options: Mapping[str, Any], store: Path, force
         version=checked_label("--version", "1.0" if version is None else version),
         store=store,
         samples=options["sample_input"],
+        csv_header=options["csv_header"],
         batch_size=options["batch_size"],
         workers=options["workers"],
         config_file=_path(options["config_file"]),

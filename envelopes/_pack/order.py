@@ -21,6 +21,7 @@ class Order(NamedTuple):
     version: str
     store: Path
     samples: Sequence[str]
+    csv_header: str | None
     batch_size: int | None
     workers: int | None
     config_file: Path | None

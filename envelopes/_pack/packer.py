@@ -37,7 +37,9 @@ def pack(order: Order, trial: TrialProcess, paths_read: set[Path]) -> tuple[Path
     """The store is touched only once all else has worked. `paths_read` is filled even if that fails."""
     publishing.replaced_by(order)
     config = model_config.ordered_config(order)
-    samples = [open_input(argument) for argument in order.samples]
+    samples = [open_input(argument)._replace(csv_header=order.csv_header) for argument in order.samples]
+    if order.csv_header and all(sample.media_type != "text/csv" for sample in samples):
+        raise PackError("--csv-header is for a --sample-input that is a .csv or .tsv file")
     paths_read.update(Path(sample.label) for sample in samples)
     with tempfile.TemporaryDirectory(prefix="envelopes-pack-") as temporary:
         scratch = Path(temporary).resolve()

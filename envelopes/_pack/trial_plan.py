@@ -23,15 +23,13 @@ class TrialPlan(NamedTuple):
         return int(self.config.get("batchSize", 1))
 
     def to_json(self) -> str:
-        samples = [[*sample[:-1], base64.b64encode(sample.body).decode()] for sample in self.samples]
+        samples = [{**sample._asdict(), "body": base64.b64encode(sample.body).decode()} for sample in self.samples]
         return json.dumps({**self._asdict(), "samples": samples}, skipkeys=True, default=str)
 
     @classmethod
     def from_json(cls, text: str) -> TrialPlan:
         fields = json.loads(text)
-        samples = [
-            InputFile(label, name, kind, base64.b64decode(body)) for label, name, kind, body in fields["samples"]
-        ]
+        samples = [InputFile(**{**one, "body": base64.b64decode(one["body"])}) for one in fields["samples"]]
         return cls(**{**fields, "samples": samples})
 
 
