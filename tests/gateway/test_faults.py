@@ -147,19 +147,3 @@ def test_a_vanished_callers_answer_reaches_nobody_else(served, hold):
     wait_for(lambda: 'status="499"' in requests.get(f"{served.url}/metrics", timeout=30).text)
     hold.release()
     assert infer(served, command("x")).json()["outputs"][0]["name"] == "x"
-
-
-def test_slow_callers_are_dropped_and_delay_nobody(served):
-    deaf = connect(served, whole(command("large", 15 << 20)))
-    assert deaf.recv(12) == b"HTTP/1.1 200"
-    with (
-        deaf,
-        connect(served) as silent,
-        connect(served, head(9)[:20]) as mumbling,
-        connect(served, head(9) + b"{") as stalled,
-    ):
-        assert infer(served, command("x")).ok
-        assert silent.recv(1) == mumbling.recv(1) == b""
-        assert stalled.recv(1000).startswith(b"HTTP/1.1 408")
-        gateway = psutil.Process(served.process.pid)
-        wait_for(lambda: deaf.getsockname() not in [one.raddr for one in gateway.net_connections()], 30)

@@ -4,6 +4,7 @@ import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -11,11 +12,11 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 from support.gateway import Hold, gateway
 from support.guarded import INFER, ask, grpc_infer, grpc_request, refusal_at_start, stream_infer
-from support.rig import HANDLERS, archive, wait_for
+from support.rig import HANDLERS, archive, free_ports, wait_for
 
 from envelopes._server.observe import access_log
 from envelopes._server.observe.access_log import AccessLog
-from envelopes._server.observe.record import GrpcCall, RequestRecord
+from envelopes._server.observe.record import RequestRecord
 
 
 @pytest.fixture(scope="module")
@@ -138,20 +139,27 @@ def test_worker_restarts_are_counted(served, tmp_path):
     assert metric(served, "worker_restarts_total", "shared") == 0
 
 
+def test_an_unloaded_models_metrics_go(probe_store):
+    (port,) = free_ports(1)
+    with gateway(probe_store, "--management-port", port, "--no-state") as server:
+        ask(server), ask(server, "crash")
+        assert (metric(server, "requests_total"), metric(server, "request_errors_total")) == (2, 1)
+        assert requests.delete(f"http://127.0.0.1:{port}/models/rows/1.0", timeout=60).ok
+        assert "rows" not in requests.get(f"{server.url}/metrics", timeout=30).text
+
+
 def test_a_log_that_cannot_be_opened_stops_the_start(probe_store, tmp_path):
     assert "--access-log" in refusal_at_start(probe_store, "--access-log", tmp_path / "absent" / "log")
 
 
-class _Context:
-    def peer(self):
-        return "ipv6:%5B::1%5D:50051"
+REQUEST = SimpleNamespace(request_line=lambda: ("grpc", "ModelInfer", None, "::1"))
 
 
 def write_lines(path, count):
     async def write():
         log = AccessLog(str(path))
         for _ in range(count):
-            log.observe(RequestRecord({"x-request-id": "x" * 1000}, GrpcCall("ModelInfer", _Context())))
+            log.observe(RequestRecord({"x-request-id": "x" * 1000}, REQUEST))
         log.close()
 
     asyncio.run(write())
@@ -177,7 +185,7 @@ def test_a_full_disk_is_said_once(monkeypatch):
 
 
 def test_a_fault_is_logged_with_the_callers_id(caplog):
-    record = RequestRecord({"x-request-id": "mine\x1b"}, GrpcCall("ModelInfer", _Context()))
+    record = RequestRecord({"x-request-id": "mine\x1b"}, REQUEST)
     with caplog.at_level(logging.ERROR):
         refusal = record.report_fault(KeyError("details"))
     assert ('"mine\\u001b"' in caplog.text, "details'" in caplog.text, "'details'" in str(refusal)) == (

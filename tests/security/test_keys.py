@@ -13,7 +13,7 @@ from support.rig import wait_for
 from envelopes._engine.errors import LaunchError
 from envelopes._server.access import changing_files
 from envelopes._server.access.keys import KeyFile
-from envelopes._server.rest.routes import ROUTES
+from envelopes._server.routes.endpoints import ROUTES
 
 KEY = {"Authorization": "Bearer first-secret"}
 METADATA = [("authorization", "Bearer first-secret")]

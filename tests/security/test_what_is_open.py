@@ -6,7 +6,7 @@ import pytest
 
 from envelopes._engine.errors import LaunchError
 from envelopes._server.access.rules import Access
-from envelopes._server.listener import Listener
+from envelopes._server.http.server import Listener
 from envelopes._server.run import access
 
 KEYS, TLS, MUTUAL = object(), SimpleNamespace(is_mutual=False), SimpleNamespace(is_mutual=True)
