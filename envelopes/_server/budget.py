@@ -3,9 +3,8 @@
 Only bytes that have come are charged, so announcing a body takes nothing from anyone. Three rules make that fair:
 
 - A small body is not charged, and so always has room. Its model's queue bounds how many there are.
-- Each model has a share, and so do the replies. A share may grow to twice the room that it leaves free, so one backlog
-  stops at two thirds of the limit, and a second at two thirds of the rest. A body that is alone in its share needs
-  only to fit.
+- Each model has a share, and so do the replies. A body may join its share while the others there hold at most twice
+  the room that would be left. So one backlog stops near two thirds of the limit, and a second at two thirds of the rest.
 - An upload is read on only while all the rest of it would fit. So the one that was read last can always finish, and
   half-read uploads never wait for each other in a circle.
 
@@ -74,7 +73,7 @@ class Hold:
         budget = self._budget
         others = budget.shares[self._share] - self.size
         free = budget.limit - budget.held - (total - self.size)
-        if free < 0 or (others and others + total > _SHARE_TO_FREE * free):
+        if others > _SHARE_TO_FREE * free:
             return False
         self._resize(size)
         return True

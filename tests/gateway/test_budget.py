@@ -34,7 +34,7 @@ def backlog(budget, model):
 
 def test_each_backlog_leaves_a_third_of_the_room():
     budget = Budget(900, 10)
-    assert [len(backlog(budget, model)) for model in "abc"] == [600, 200, 66]
+    assert [len(backlog(budget, model)) for model in "abc"] == [600, 200, 67]
 
 
 def test_a_body_that_names_its_own_model_counts_against_that_one():

@@ -202,10 +202,10 @@ def test_a_stream_that_breaks_off_cannot_pass_for_whole(server):
 
 
 @pytest.mark.parametrize("extra", [b"", b"Connection: keep-alive\r\n"])
-def test_nor_can_it_over_http_1_0(server, extra):
-    with Caller(server, post(b"break", extra, b"/stream").replace(b"1.1", b"1.0")) as caller:
-        with pytest.raises(ConnectionResetError):
-            caller.response()
+def test_nor_can_it_over_http_1_0(strict, extra):
+    sent = post(b"break", extra, b"/stream").replace(b"1.1", b"1.0")
+    with Caller(strict, sent) as caller, pytest.raises(ConnectionResetError):
+        caller.response()
 
 
 def test_a_handlers_header_stays_one_header(server):
@@ -269,9 +269,9 @@ def test_steady_uploads_that_do_not_fit_together_take_turns(server):
 def test_a_backlog_is_refused_past_its_share_and_others_have_room(strict):
     large = bytes(LARGEST)
     with contextlib.ExitStack() as stack:
-        for _ in range(2):
+        for _ in range(3):
             stack.enter_context(Caller(strict, post(large, b"X-Sleep: 60\r\n", b"/slow")))
-        wait_for(lambda: strict.budget.held == 2 * LARGEST)
+        wait_for(lambda: strict.budget.held == 3 * LARGEST)
         refused = stack.enter_context(Caller(strict, post(large, target=b"/slow"))).response()
         assert (refused.status, refused.headers["retry-after"]) == (503, "1")
         for sent in post(b"small", target=b"/slow"), post(large, target=b"/idle"), chunked([large]):

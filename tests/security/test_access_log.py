@@ -139,9 +139,10 @@ def test_worker_restarts_are_counted(served, tmp_path):
     assert metric(served, "worker_restarts_total", "shared") == 0
 
 
-def test_an_unloaded_models_metrics_go(probe_store):
+def test_an_unloaded_models_metrics_go(tmp_path):
+    archive(tmp_path, "rows", HANDLERS / "rows:obeys")
     (port,) = free_ports(1)
-    with gateway(probe_store, "--management-port", port, "--no-state") as server:
+    with gateway(tmp_path, "--management-port", port) as server:
         ask(server), ask(server, "crash")
         assert (metric(server, "requests_total"), metric(server, "request_errors_total")) == (2, 1)
         assert requests.delete(f"http://127.0.0.1:{port}/models/rows/1.0", timeout=60).ok
