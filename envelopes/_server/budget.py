@@ -4,7 +4,8 @@ Only bytes that have come are charged, so announcing a body takes nothing from a
 
 - A small body is not charged, and so always has room. Its model's queue bounds how many there are.
 - Each model has a share, and so do the replies. A body may join its share while the others there hold at most twice
-  the room that would be left. So one backlog stops near two thirds of the limit, and a second at two thirds of the rest.
+  the room that would be left. So one backlog stops near two thirds of the limit, and a second near two
+  thirds of the rest.
 - An upload is read on only while all the rest of it would fit. So the one that was read last can always finish, and
   half-read uploads never wait for each other in a circle.
 
@@ -14,7 +15,9 @@ A reply exists whether or not there is room, so one that does not fit waits for 
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import mmap
+import platform
 import tempfile
 from collections import Counter
 
@@ -29,6 +32,7 @@ _DISK_TO_MEMORY = 8
 _MOST_WAITERS = 256  # in a share; each holds one read of its body, which is not charged yet
 _LOOKS = 4  # at the line, in each `stall_seconds`
 _MOST_LOOKS_UNBEGUN = 6 * _LOOKS
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Budget:
@@ -50,13 +54,6 @@ class Budget:
             if hold.take(size, total):
                 del self.waiters[hold]
                 granted.set_result(None)
-
-    # For grpcio's server.
-    largest_bodies = 4
-
-    async def take(self, size: int) -> None: ...
-    def take_now(self, size: int) -> None: ...
-    def give_back(self, size: int) -> None: ...
 
 
 class Hold:
@@ -152,3 +149,11 @@ def _spilled(body: Body) -> memoryview:
         file.write(body)
         file.flush()
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def keep_freed_memory() -> None:
+    """By default, each large body is given fresh pages, and clearing those costs more than all the copying."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any
+from typing import Any, NamedTuple
 
 import envelopes
 from envelopes._archive import whole_number
@@ -19,8 +19,6 @@ from envelopes._tensors.errors import quote
 
 Document = dict[str, Any]
 
-STALL_SECONDS = 10
-KEEP_ALIVE_SECONDS = 620  # Google's load balancer keeps a connection for 600, and must be the one to close it
 SIGNATURE_NAME = "serving_default"
 SERVER_METADATA: Document = {
     "name": "torchserve-envelopes",
@@ -33,21 +31,19 @@ NOT_FOR_HANDLERS = frozenset(
 )
 
 
+class Limits(NamedTuple):
+    max_bytes: int
+    max_pending_bytes: int
+    stall_seconds: float
+    keep_alive_seconds: float
+
+
 class DataPlane:
-    def __init__(
-        self,
-        engine: Engine,
-        max_bytes: int,
-        max_pending_bytes: int,
-        stall_seconds: float = STALL_SECONDS,
-        keep_alive_seconds: float = KEEP_ALIVE_SECONDS,
-    ) -> None:
+    def __init__(self, engine: Engine, limits: Limits) -> None:
         self.engine = engine
         self.catalogue = engine.catalogue
-        self.max_bytes = max_bytes
-        self.stall_seconds = stall_seconds
-        self.keep_alive_seconds = keep_alive_seconds
-        self.budget = Budget(max_pending_bytes, stall_seconds)
+        self.max_bytes, max_pending_bytes, self.stall_seconds, self.keep_alive_seconds = limits
+        self.budget = Budget(max_pending_bytes, self.stall_seconds)
         self.metrics = Metrics(engine, self.budget)
         self.observers = [self.metrics.count]  # each is given every request, once it has ended
         self.is_draining = False

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Sequence
 
 from envelopes._engine.errors import LaunchError
-from envelopes._server.access.rules import OPEN, Access
+from envelopes._server.access import Access
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.grpc.server import GrpcServer
 from envelopes._server.http.routing import Route
@@ -20,9 +20,7 @@ class Gateway:
     `access` is that of the inference ports, HTTP and gRPC. The latter is on `host` too, unless `grpc_host` is given.
     """
 
-    def __init__(
-        self, host: str, http_port: int, grpc_port: int, max_bytes: int, access: Access = OPEN, grpc_host: str = ""
-    ) -> None:
+    def __init__(self, host: str, http_port: int, grpc_port: int, access: Access, grpc_host: str = "") -> None:
         listening = take_port(host, http_port, "--host", "--http-port")
         self.inference = Listener(listening, ROUTES, access)
         try:

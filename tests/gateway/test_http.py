@@ -21,8 +21,8 @@ from envelopes import Reply
 from envelopes._engine.catalogue import Catalogue
 from envelopes._engine.engine import Stream
 from envelopes._engine.errors import Refusal
-from envelopes._server.access.rules import OPEN
-from envelopes._server.data_plane import DataPlane
+from envelopes._server.access import Access
+from envelopes._server.data_plane import DataPlane, Limits
 from envelopes._server.http.routing import GET, POST, Route
 from envelopes._server.http.server import Listener
 
@@ -56,11 +56,12 @@ async def echo(plane, request, record, name=""):
 
 
 @contextlib.contextmanager
-def serving(**limits):
+def serving(stall_seconds=10, keep_alive_seconds=620):
     async def start():
         listening = socket.create_server(("127.0.0.1", 0))
-        server = Listener(listening, [Route((*GET, *POST), "(?:/(?P<name>.+))?", echo)], OPEN)
-        plane = DataPlane(SimpleNamespace(catalogue=Catalogue()), LARGEST, 4 * LARGEST, **limits)
+        server = Listener(listening, [Route((*GET, *POST), "(?:/(?P<name>.+))?", echo)], Access())
+        limits = Limits(LARGEST, 4 * LARGEST, stall_seconds, keep_alive_seconds)
+        plane = DataPlane(SimpleNamespace(catalogue=Catalogue()), limits)
         server.address, server.budget, server.loop = listening.getsockname(), plane.budget, loop
         await server.start(plane)
         return server

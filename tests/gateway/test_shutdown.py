@@ -47,3 +47,9 @@ def test_an_idle_connection_is_closed_and_not_reset(store):
         assert call(idle, "GET", "/ping") == (200, False)
         running.process.terminate()
         assert (idle.sock.recv(1), running.process.wait(30)) == (b"", 0)
+
+
+def test_an_idle_connection_is_closed_after_keep_alive(store):
+    with gateway(store, "--keep-alive=1") as running, connect(running) as idle:
+        assert call(idle, "GET", "/ping") == (200, False)
+        assert (idle.sock.recv(1), running.process.poll()) == (b"", None)

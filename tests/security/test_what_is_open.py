@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from envelopes._engine.errors import LaunchError
-from envelopes._server.access.rules import Access
+from envelopes._server.access import Access
 from envelopes._server.http.server import Listener
 from envelopes._server.run import access
 

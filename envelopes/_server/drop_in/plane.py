@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from envelopes._engine.engine import Engine, Outcome
 from envelopes._engine.errors import Refusal
 from envelopes._engine.servable import Servable
 from envelopes._protocols.call import Call
 from envelopes._protocols.detect import PLAIN
-from envelopes._server.data_plane import DataPlane
+from envelopes._server.data_plane import DataPlane, Limits
 from envelopes._server.management.errors import not_found
 from envelopes._server.management.manager import until_loaded
 from envelopes._server.observe.record import RequestRecord
@@ -21,8 +23,8 @@ _NO_WORKER = (
 class DropInPlane(DataPlane):
     """As under TorchServe, a request waits for a model that is loading, and a server with no models is healthy."""
 
-    def __init__(self, engine: Engine, max_bytes: int, max_pending_bytes: int, is_plain: bool) -> None:
-        super().__init__(engine, max_bytes, max_pending_bytes)
+    def __init__(self, engine: Engine, limits: Limits, is_plain: bool) -> None:
+        super().__init__(engine, limits)
         self.catalogue.needs_a_model = False
         self._own_routes_dialect = PLAIN if is_plain else ""
         self._waiting = 0
@@ -44,6 +46,6 @@ class DropInPlane(DataPlane):
                 refusal.torchserve_message = f'Model "{name}' + (version and f'" Version {version}') + _NO_WORKER
             raise
 
-    async def infer(self, record: RequestRecord, name: str, version: str, call: Call) -> Outcome:
+    def infer(self, record: RequestRecord, name: str, version: str, call: Call) -> asyncio.Future[Outcome]:
         call.dialect = call.dialect or self._own_routes_dialect
-        return await super().infer(record, name, version, call)
+        return super().infer(record, name, version, call)

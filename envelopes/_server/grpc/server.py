@@ -6,7 +6,7 @@ import asyncio
 import socket
 from functools import partial
 
-from envelopes._server.access.rules import Access
+from envelopes._server.access import Access
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.grpc.http2 import Connection
 from envelopes._server.grpc.rpc import Rpc

@@ -11,9 +11,9 @@ from typing import Any
 from envelopes._engine.engine import Outcome, Stream
 from envelopes._engine.errors import Refusal, error_text
 from envelopes._protocols.streams import EVENT_STREAM, as_error_event
+from envelopes._server.access import Access
 from envelopes._server.access.keys import KEY_HEADER, unauthorized
 from envelopes._server.access.origins import Origins
-from envelopes._server.access.rules import Access
 from envelopes._server.budget import SMALL_BYTES, Hold
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.http.request import HttpRequest, path_of

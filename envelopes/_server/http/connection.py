@@ -102,13 +102,13 @@ class Connection(asyncio.Protocol):
     @property
     def is_busy(self) -> bool:
         """A TLS transport does not count what it has encrypted. That waits only while the socket is not empty."""
-        buffered, in_socket = self._unsent()
+        buffered, in_socket = unsent_bytes(self.transport)
         is_tls = self.transport.get_extra_info("ssl_object") is not None
         return bool(self._answering or self._queue or buffered or (is_tls and in_socket))
 
     def check(self) -> None:
         """Drops a caller who has stalled, but never one who is still reading."""
-        now, unsent = self.port.now, self._unsent()
+        now, unsent = self.port.now, unsent_bytes(self.transport)
         if unsent != self._last_unsent:
             self._last_unsent, self._read_at = unsent, now
         if self.writable is not None or any(unsent):
@@ -258,13 +258,6 @@ class Connection(asyncio.Protocol):
             self.transport.close()
         elif self.transport.can_write_eof() and not self.transport.is_closing():
             self.transport.write_eof()
-
-    def _unsent(self) -> tuple[int, int]:
-        """The bytes in our buffer, and in the socket's. Only the latter move while a reader is slow."""
-        in_socket = bytearray(4)
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # it is closed, or this is not Linux
-            fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, in_socket)
-        return self.transport.get_write_buffer_size(), struct.unpack("i", in_socket)[0]
 
     def _refuse(self, fault: Refusal) -> None:
         """Nothing after a fault can be trusted to be a request."""
@@ -432,6 +425,14 @@ class _Request(HttpRequest):
         elif self.is_http_1_0:
             framing += b"connection: keep-alive\r\n"
         return b"%b%bx-request-id: %b\r\n%b\r\n" % (start, port.date_line, request_id.encode("latin-1"), framing)
+
+
+def unsent_bytes(transport: Any) -> tuple[int, int]:
+    """Those in our buffer, and in the socket's. Only the latter move while a reader is slow."""
+    in_socket = bytearray(4)
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # it is closed, or this is not Linux
+        fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, in_socket)
+    return transport.get_write_buffer_size(), struct.unpack("i", in_socket)[0]
 
 
 @lru_cache(maxsize=256)

@@ -72,6 +72,3 @@ def path_of(target: str) -> str:
 
 def query_of(request: HttpRequest) -> list[tuple[str, str]]:
     return parse_qsl(request.target.partition("?")[2], keep_blank_values=True)
-
-
-STALL_SECONDS = 10  # for grpcio's server

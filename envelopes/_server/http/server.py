@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from envelopes._engine.errors import LaunchError
-from envelopes._server.access.rules import Access
+from envelopes._server.access import Access
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.http.app import App
 from envelopes._server.http.connection import Connection, Connections

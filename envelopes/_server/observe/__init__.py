@@ -1,1 +1,1 @@
-"""What is told of each request once it has ended: a line in the access log, and spans."""
+"""What is told of each request once it has ended: metrics, a line in the access log, and spans."""

@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping
 from random import getrandbits
 from typing import Any, NamedTuple, Optional, Protocol
-from urllib.parse import unquote
 
 from envelopes._engine.errors import Refusal
 from envelopes._engine.servable import Servable
@@ -31,13 +30,11 @@ class Request(Protocol):
         """Worked out only if someone is told."""
 
 
-class GrpcCall(NamedTuple):
-    method: str
-    context: Any
+class _InnerRequest(NamedTuple):
+    outer: RequestRecord
 
     def request_line(self) -> RequestLine:
-        host = unquote(self.context.peer()).partition(":")[2].rpartition(":")[0]  # of ipv6:%5B::1%5D:50051
-        return "grpc", self.method, None, host.strip("[]") or None
+        return "model", self.outer.servable.name if self.outer.servable else "", None, self.outer.request_line()[3]
 
 
 class RequestRecord:
@@ -47,6 +44,8 @@ class RequestRecord:
     hold: Hold | None = None  # that of its body, which is moved to the share of the model that it goes to
     status = CALLER_LEFT
     needs_key = False  # its HTTP listener has keys
+    outer: RequestRecord | None = None  # that of the request on whose behalf a model has made this one
+    span: Any = None  # OpenTelemetry's
     trace_id = ""  # once it has a span
 
     def __init__(self, headers: Mapping[str, str], request: Request) -> None:
@@ -55,9 +54,17 @@ class RequestRecord:
         self.id = _new_id()
         self.started = time.monotonic()
 
+    def inner(self, method: str) -> RequestRecord:
+        """The record of a call that this request's model makes to another. It is observed like any other."""
+        record = RequestRecord({}, _InnerRequest(self))
+        record.outer, record.method = self, method
+        return record
+
     @property
     def request_id(self) -> str:
         """The caller's own, else the one that the handler saw."""
+        if self.outer is not None:
+            return self.outer.request_id
         return self.headers.get("x-request-id") or (self.call or self).id
 
     def request_line(self) -> RequestLine:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from typing import Any
+from typing import Any, Callable
 from urllib.parse import urlsplit
 
 from opentelemetry import propagate, trace
@@ -45,9 +45,7 @@ class Tracing:
         def in_ns(moment: float) -> int:
             return ended_ns - int((ended - moment) * 1e9)
 
-        name = f"{record.method} {record.servable.name}" if record.servable else record.method
-        caller = propagate.extract(record.headers)
-        span = self._tracer.start_span(name, caller, trace.SpanKind.SERVER, start_time=in_ns(record.started))
+        span = self._span_of(record, in_ns)
         if not span.is_recording():
             return
         record.trace_id = trace.format_trace_id(span.get_span_context().trace_id)
@@ -64,6 +62,17 @@ class Tracing:
             handler.end(in_ns(began + (call.handler_seconds or 0)))
         span.end(ended_ns)
 
+    def _span_of(self, record: RequestRecord, in_ns: Callable[[float], int]) -> Any:
+        """An inner call ends before its outer request, whose span is then begun early."""
+        if record.span is None:
+            name = f"{record.method} {record.servable.name}" if record.servable else record.method
+            if record.outer is None:
+                parent, kind = propagate.extract(record.headers), trace.SpanKind.SERVER
+            else:
+                parent, kind = trace.set_span_in_context(self._span_of(record.outer, in_ns)), trace.SpanKind.INTERNAL
+            record.span = self._tracer.start_span(name, parent, kind, start_time=in_ns(record.started))
+        return record.span
+
     def close(self) -> None:
         """The SDK would go on trying a collector that is down for half a minute."""
         sending = threading.Thread(target=self._provider.shutdown, daemon=True)
@@ -76,10 +85,12 @@ class Tracing:
 def _attributes(record: RequestRecord) -> dict[str, Any]:
     protocol, method, path, client = record.request_line()
     attributes: dict[str, Any] = {"envelopes.request_id": for_log(record.request_id), "client.address": client or ""}
-    if protocol == "grpc":
-        attributes |= {"rpc.system": protocol, "rpc.method": method, "envelopes.status": record.status}
-    else:
+    if protocol == "http":
         attributes |= {"http.request.method": method, "url.path": path, "http.response.status_code": record.status}
+    else:
+        attributes["envelopes.status"] = record.status
+    if protocol == "grpc":
+        attributes |= {"rpc.system": protocol, "rpc.method": method}
     if record.servable:
         attributes |= {"envelopes.model": record.servable.name, "envelopes.version": record.servable.version}
     if record.status >= 500:

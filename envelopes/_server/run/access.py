@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from envelopes._engine.console import say
 from envelopes._engine.errors import LaunchError
+from envelopes._server.access import Access
 from envelopes._server.access.keys import KeyFile
-from envelopes._server.access.rules import Access
 from envelopes._server.access.tls import ServerTls
 from envelopes._server.http.server import Listener
 from envelopes._server.run.options import Options

@@ -33,7 +33,7 @@ class Options(NamedTuple):
     cors_origins: tuple[str, ...] = ()
     access_log: str | None = None
     shutdown_delay: float = 0
-    keep_alive: float = 620
+    keep_alive: float = 620  # Google's load balancer keeps a connection for 600, and must be the one to close it
     stall_timeout: float = 10
     verbose: bool = False
     watch: bool = False

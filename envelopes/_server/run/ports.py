@@ -7,7 +7,7 @@ import contextlib
 from envelopes._engine.console import say
 from envelopes._engine.errors import LaunchError
 from envelopes._engine.plan import whole_property
-from envelopes._server.access.rules import Access
+from envelopes._server.access import Access
 from envelopes._server.drop_in import own_routes
 from envelopes._server.gateway import Gateway
 from envelopes._server.http.server import Listener
@@ -24,15 +24,13 @@ from envelopes._server.run.preparation import Preparation
 _PROBES = (endpoints.live, endpoints.ready, endpoints.v2_ready, endpoints.v1_status)
 
 
-async def take_ports(
-    stack: contextlib.AsyncExitStack, prepared: Preparation, max_bytes: int
-) -> tuple[Gateway, Listener | None]:
+async def take_ports(stack: contextlib.AsyncExitStack, prepared: Preparation) -> tuple[Gateway, Listener | None]:
     """The gateway, and its management listener, which has no routes yet. Both are closed with `stack`."""
     options, drop_in = prepared.options, prepared.drop_in
     access = inference_access(options)
     inference = access._replace(tls=None) if drop_in and not drop_in.inference_uses_tls else access
     grpc_host = drop_in.grpc_host if drop_in else ""
-    gateway = Gateway(options.host, options.http_port, options.grpc_port, max_bytes, inference, grpc_host)
+    gateway = Gateway(options.host, options.http_port, options.grpc_port, inference, grpc_host)
     await stack.enter_async_context(gateway)
     check_inference(gateway.inference)
     if drop_in:

@@ -16,8 +16,8 @@ from envelopes._engine import console
 from envelopes._engine.console import say
 from envelopes._engine.engine import Engine
 from envelopes._engine.errors import LaunchError
-from envelopes._server.allocator import keep_freed_memory
-from envelopes._server.data_plane import DataPlane
+from envelopes._server.budget import keep_freed_memory
+from envelopes._server.data_plane import DataPlane, Limits
 from envelopes._server.drop_in.plane import DropInPlane
 from envelopes._server.gateway import Gateway
 from envelopes._server.management.manager import Manager
@@ -62,7 +62,7 @@ async def _serve(options: Options) -> None:
     async with contextlib.AsyncExitStack() as stack:
         observers = open_observers(stack, options)
         # The gateway comes first, so that TorchServe cannot pick one of its ports; and so it is closed last.
-        gateway, management = await take_ports(stack, prepared, max_bytes)
+        gateway, management = await take_ports(stack, prepared)
         engine = await open_engine(stack, prepared, max_bytes)
         manager = None
         if prepared.store is not None:
@@ -70,8 +70,8 @@ async def _serve(options: Options) -> None:
             stack.push_async_callback(manager.close)
             if management is not None:
                 give_routes(management, manager, prepared)
-        limits = max_bytes, max_pending_bytes
-        plane = DropInPlane(engine, *limits, drop_in.is_plain) if drop_in else DataPlane(engine, *limits)
+        limits = Limits(max_bytes, max_pending_bytes, options.stall_timeout, options.keep_alive)
+        plane = DropInPlane(engine, limits, drop_in.is_plain) if drop_in else DataPlane(engine, limits)
         plane.observers = [*plane.observers, *observers]
         await gateway.start(plane)
         if options.model_store and not (prepared.plans or drop_in):

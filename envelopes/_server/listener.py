@@ -1,2 +1,0 @@
-# ruff: noqa
-from envelopes._server.http.server import *
