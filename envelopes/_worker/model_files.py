@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from envelopes._worker.compiling import compile_in_place, compile_options
 from envelopes._worker.exported import load_program
 
 _SHARED_WITH_BASE_HANDLER = ("model", "device", "mapping", "map_location", "model_pt_path")
@@ -24,14 +25,16 @@ def load_into(handler: Any, context: Any) -> None:
         loader.initialize(context)
         vars(handler).update({name: getattr(loader, name) for name in _SHARED_WITH_BASE_HANDLER})
         return
-    handler.device = _device(context.system_properties.get("gpu_id"))
+    handler.device = device_for(context.system_properties.get("gpu_id"))
     if serialized:
         handler.model_pt_path = os.path.join(context.system_properties["model_dir"], serialized)
     if serialized.endswith(".pt2"):
         handler.model = load_program(handler.model_pt_path, handler.device).module()
+        if (options := compile_options(context.model_yaml_config)) is not None:
+            compile_in_place(handler.model, options)
 
 
-def _device(gpu_id: int | None) -> torch.device:
+def device_for(gpu_id: int | None) -> torch.device:
     if gpu_id is not None and torch.cuda.is_available():
         return torch.device("cuda", gpu_id)
     return torch.device("mps" if gpu_id is not None and torch.backends.mps.is_available() else "cpu")

@@ -74,6 +74,8 @@ class TensorCalls(HandlerCalls):
                 key += (repr(sorted(parameters.items())),)  # repr tells 1 from 1.0 and True, which compare equal
             elif may_join:
                 self._log_unread(parameters)
+        if self._model.takes.optional and len(arrays) > len(self._model.takes.specs):
+            may_join = False  # nothing says that such an input has a row for each row
         call.payload, call.row_count = arrays, length if length > 0 else 1
         call.key = key if may_join and length > 0 and not may_be_one_sample else None
 

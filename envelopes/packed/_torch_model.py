@@ -16,6 +16,7 @@ import importlib
 import re
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,19 +40,33 @@ _MISFITS = re.compile(
 
 
 class TorchModel(PackedModel):
-    def load(self, context: Any) -> None:
+    def load_weights(self, context: Any) -> Any:
         register_types(self.recipe)
-        super().load(context)
+        return super().load_weights(context)
 
     def predict(self, inputs: dict[str, Array], parameters: dict[str, Any]) -> Outputs[Any]:
         check_parameter_names(parameters)
         self._check_axes(inputs)
         self._check_indices(inputs)
-        args = [self._built(tree, inputs) for tree in self.recipe["args"]]
-        kwargs = {key: self._built(tree, inputs) for key, tree in self.recipe["kwargs"].items()}
+        return self.by_rows(self._answer, inputs)
+
+    def call(self, weights: Any, inputs: Mapping[str, Any]) -> Outputs[Any]:
+        args = [_built(tree, inputs) for tree in self.recipe["args"]]
+        return named_outputs(weights(*args, **{key: _built(one, inputs) for key, one in self.recipe["kwargs"].items()}))
+
+    @cached_property
+    def _leaves(self) -> list[tuple[str, str]]:
+        """Each input, and whether the model takes it as a "tensor" or a "value"."""
+        return [leaf for tree in (*self.recipe["args"], *self.recipe["kwargs"].values()) for leaf in _inputs_of(tree)]
+
+    def _answer(self, inputs: dict[str, Array]) -> Outputs[Any]:
+        given = {
+            name: Tensor(name, inputs[name]).torch().to(self.device) if kind == "tensor" else _value(name, inputs[name])
+            for name, kind in self._leaves
+        }
         try:
             with torch.inference_mode():
-                return named_outputs(self.model(*args, **kwargs))
+                return Outputs(self.network(given))
         except (AssertionError, IndexError, RuntimeError) as error:
             if misfit := _MISFITS.search(str(error)):
                 shapes = ", ".join(f"{name!r} {list(array.shape)}" for name, array in inputs.items())
@@ -84,21 +99,32 @@ class TorchModel(PackedModel):
                         f"input {name!r} holds {id}, which is out of the range of ids, 0 to {length - 1}"
                     )
 
-    def _built(self, tree: Mapping[str, Any], inputs: Mapping[str, Array]) -> Any:
-        ((kind, content),) = tree.items()
-        if kind == "tensor":
-            return Tensor(content, inputs[content]).torch().to(self.device)
-        if kind == "value":
-            array = inputs[content]
-            if array.dtype == object:
-                return np.array(decoded(content, array), object).reshape(array.shape).tolist()
-            return python_values(array)
-        if kind == "dict":
-            return {key: self._built(item, inputs) for key, item in content}
-        if kind == "constant":
-            return content
-        items = [self._built(item, inputs) for item in content]
-        return tuple(items) if kind == "tuple" else items
+
+def _inputs_of(tree: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    ((kind, content),) = tree.items()
+    if kind in ("tensor", "value"):
+        yield content, kind
+    elif kind != "constant":
+        for item in content:
+            yield from _inputs_of(item[1] if kind == "dict" else item)
+
+
+def _value(name: str, array: Array) -> Any:
+    if array.dtype == object:
+        return np.array(decoded(name, array), object).reshape(array.shape).tolist()
+    return python_values(array)
+
+
+def _built(tree: Mapping[str, Any], inputs: Mapping[str, Any]) -> Any:
+    ((kind, content),) = tree.items()
+    if kind in ("tensor", "value"):
+        return inputs[content]
+    if kind == "dict":
+        return {key: _built(item, inputs) for key, item in content}
+    if kind == "constant":
+        return content
+    items = [_built(item, inputs) for item in content]
+    return tuple(items) if kind == "tuple" else items
 
 
 def register_types(recipe: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from envelopes._pack.errors import PackError
@@ -14,7 +15,7 @@ from envelopes._schema.schema import Schema, assemble
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
 from envelopes._tensors.datatypes import DTYPES
-from envelopes.packed._onnx_model import open_session
+from envelopes.packed._graph import Graph
 
 _DATATYPES = {
     **{f"tensor({datatype.lower()})": datatype for datatype in DTYPES if "INT" in datatype or datatype == "BOOL"},
@@ -24,17 +25,18 @@ _MADE_UP_SIZES = (2, 32, 224)  # of a variable axis after the first; a convoluti
 
 
 def try_out(bench: Workbench) -> Schema:
-    session = open_session(bench.plan.details["file"], None)
+    session = Graph(bench.folder, bench.plan.details).session
     specs = tuple(map(_input_spec, session.get_inputs()))
+    optional = tuple(_input_spec(one) for one in session.get_overridable_initializers() if one.type in _DATATYPES)
     declared = {output.name: _shape(output) for output in session.get_outputs()}
     del session  # the handler loads the weights again
     if not specs:
         raise PackError("the graph takes no inputs, so a request could give it nothing")
 
-    takes = Signature(specs, wire_format(bench.plan.samples, specs))
+    takes = Signature(specs, wire_format(bench.plan.samples, specs), optional=optional)
     calls = sample_calls(bench.plan.samples, takes)
     if calls:
-        takes = Signature(tuple(_with_rank(spec, calls[0]) for spec in specs), takes.media_type)
+        takes = replace(takes, specs=tuple(_with_rank(spec, calls[0]) for spec in specs))
     bench.load_packed({"kind": "onnx"})
     calls = conforming(calls, takes) or [_made_up_call(bench, takes)]
     answers = [bench.run(call) for call in calls]

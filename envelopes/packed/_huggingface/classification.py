@@ -31,6 +31,7 @@ _MAX_CHARACTERS = 1000
 
 class TextClassifier(Encoder):
     auto_class = "AutoModelForSequenceClassification"
+    network_outputs = ("logits",)
     parameter_names: tuple[str, ...] = (*CUTTING_PARAMETERS, "max_tokens_per_doc")
 
     def model_config(self, folder: Path) -> Any:
@@ -65,7 +66,7 @@ class TextClassifier(Encoder):
         return {**classified(logits, self.model.config), PROMPT_TOKENS: counts}
 
     def _logits(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor) -> Any:
-        return self.model(**tokens).logits
+        return self.network(tokens)["logits"]
 
     def _first_tokens(self, text: str, count: int) -> str:
         self.tokenizer.truncation_side = "right"

@@ -45,6 +45,7 @@ POOLINGS: dict[str, Pooling] = {
 
 class TextEmbedder(Encoder):
     auto_class = "AutoModel"
+    network_outputs = ("last_hidden_state",)
     sentence_type = EMBEDDER
     parameter_names = ("truncate_dim", "normalize_embeddings", *PROMPT_PARAMETERS, *CUTTING_PARAMETERS)
 
@@ -87,7 +88,7 @@ class TextEmbedder(Encoder):
         return embeddings, counts
 
     def _pooled(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor, left_out: int = 0) -> torch.Tensor:
-        vectors = self.model(**tokens).last_hidden_state.float()
+        vectors = self.network(tokens)["last_hidden_state"].float()
         ranks = mask.cumsum(1) * mask
         ranks = (ranks * (ranks > left_out)).unsqueeze(2).float()
         return torch.cat([POOLINGS[name](vectors, ranks) for name in self._modes], 1)

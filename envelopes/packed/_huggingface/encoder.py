@@ -21,11 +21,11 @@ import numpy as np
 import torch
 
 from envelopes._tensors.errors import RequestError, quote
+from envelopes.packed._graph import logger
 from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.sentence_files import CROSS_ENCODER, SentenceFiles, read_sentence_files
 from envelopes.packed._huggingface.task import OFFLINE
 from envelopes.packed._huggingface.text_task import NO_LIMIT, TextTask
-from envelopes.packed._model import logger
 
 # For each input of the model, such as input_ids, one list of numbers for each text.
 Encoded = Mapping[str, Sequence[Sequence[int]]]
@@ -63,6 +63,7 @@ class Encoder(TextTask):
 
     sentence_type: str | None = None  # the class in sentence-transformers that it answers as, if any
     _rows_are_independent = True
+    _most_shared_rows = 64
 
     @cached_property
     def files(self) -> SentenceFiles:
@@ -146,6 +147,8 @@ class Encoder(TextTask):
         return encoded
 
     def choose_padding(self, forward: Forward, first_word: str = "The") -> None:
+        if self.rounds_by_pass:
+            return
         texts = [" ".join([first_word, *(_PROBE_WORDS * 5)[:length]]) for length in _PROBE_LENGTHS]
         encoded = self.tokenizer(texts, truncation=True, max_length=self.max_length)
         tolerance = _TOLERANCES.get(self.model.dtype, _FULL_PRECISION_TOLERANCE)

@@ -19,6 +19,7 @@ _MAX_PROPOSALS = 100
 
 class MaskFiller(Encoder):
     auto_class = "AutoModelForMaskedLM"
+    network_outputs = ("logits",)
     parameter_names = ("top_k", *CUTTING_PARAMETERS)
 
     def prepare(self, folder: Path) -> None:
@@ -42,4 +43,4 @@ class MaskFiller(Encoder):
             raise RequestError(
                 f"each text must hold {self.tokenizer.mask_token} once, within its first {self.max_length} tokens"
             )
-        return self.model(**tokens).logits[is_masked]
+        return self.network(tokens)["logits"][is_masked]

@@ -31,6 +31,7 @@ class _Span(NamedTuple):
 
 class QuestionAnswerer(Encoder):
     auto_class = "AutoModelForQuestionAnswering"
+    network_outputs = ("start_logits", "end_logits")
     input_names = ("question", "context")
     parameter_names = ("max_answer_len", "handle_impossible_answer")
 
@@ -98,8 +99,8 @@ class QuestionAnswerer(Encoder):
 
     def _logits(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor) -> torch.Tensor:
         """[windows, max_tokens, 2], with each window's own tokens first, wherever its padding was."""
-        result = self.model(**tokens)
-        logits = torch.stack([result.start_logits, result.end_logits], 2)
+        result = self.network(tokens)
+        logits = torch.stack([result["start_logits"], result["end_logits"]], 2)
         aligned = logits.new_zeros(len(logits), self.max_length, 2)
         aligned[torch.arange(self.max_length, device=mask.device) < mask.sum(1, keepdim=True)] = logits[mask]
         return aligned

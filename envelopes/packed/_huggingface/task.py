@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,17 +32,27 @@ class Task(PackedModel):
     input_names: tuple[str, ...] = ("text",)
     parameter_names: tuple[str, ...] = ()
     gains_from_sharing = True  # if not, a request in a shared call would only wait for the others
+    # Those of the model's outputs that the task reads through `network`. Only then can `pack` optimize it.
+    network_outputs: tuple[str, ...] = ()
 
     def load(self, context: Any) -> None:
-        super().load(context)
-        folder = Path(context.system_properties["model_dir"])
-        self.saved = Saved(folder, self.refuse)
+        self.saved = Saved(self.folder, self.refuse)
         self.saved.refuse_own_code()
         try:
-            self.model = self._loaded_model(folder)
-            self.prepare(folder)
+            super().load(context)
+            self.model = self._without_weights() if self.graph else self.weights
+            self.prepare(self.folder)
         except ImportError as error:
             raise _naming_the_extra(error) from None
+
+    @property
+    def rounds_by_pass(self) -> bool:
+        """Rounding to 8 bits magnifies the last digit, which moves with a pass's size. So each row needs its own."""
+        return bool(self.graph) and self.recipe.get("optimize") == "int8"
+
+    def call(self, weights: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        result = weights(**inputs)
+        return {name: getattr(result, name) for name in self.network_outputs}
 
     def model_class(self, folder: Path) -> Any:
         import transformers
@@ -69,9 +80,17 @@ class Task(PackedModel):
         with torch.inference_mode():
             return self.answer({name: elements.ravel() for name, elements in inputs.items()}, checked)
 
-    def _loaded_model(self, folder: Path) -> Any:
+    def _without_weights(self) -> Any:
+        """The model's layers and configuration, for a task to read its settings off. It cannot be run."""
+        loader, config = self.model_class(self.folder), self.model_config(self.folder)
+        with torch.device("meta"):
+            model = (getattr(loader, "from_config", None) or loader._from_config)(config, dtype=torch.float32)
+        return model._apply(lambda tensor: torch.empty(0, dtype=tensor.dtype)).eval()
+
+    def load_weights(self, context: Any) -> Any:
         import transformers
 
+        folder = self.folder
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call,unused-ignore]
         # 16 bits round so coarsely that the size of a batch shows in the answers, and most CPUs are slow at them.
         dtype = torch.float32 if self.device.type == "cpu" else "auto"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _STRATEGIES = ("simple", "first", "average", "max")
 
 class TokenClassifier(TextTask):
     auto_class = "AutoModelForTokenClassification"
+    network_outputs = ("logits",)
     parameter_names = ("aggregation_strategy",)
     gains_from_sharing = False
     _rows_are_independent = True
@@ -31,8 +33,10 @@ class TokenClassifier(TextTask):
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
         # Only a fast tokenizer tells where in the text a token lies, which joining the windows takes.
         windows: dict[str, Any] = {"stride": self.max_length // 4} if tokenizer.is_fast else {}
+        front = copy.copy(self.model)
+        front.forward = lambda **tokens: self.network(tokens)
         self._pipeline: Any = transformers.pipeline(
-            "token-classification", self.model, tokenizer=tokenizer, device=self.device, **windows
+            "token-classification", front, tokenizer=tokenizer, device=self.device, **windows
         )
 
     def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
