@@ -47,6 +47,8 @@ _PROTOBUF_PARSERS: dict[str, Callable[[Message, Model], Request]] = {
     v2_grpc.STREAM_NAME: v2_grpc.parse_streamed,
     tfserving_grpc.NAME: tfserving_grpc.parse,
 }
+# By the dialect that a call names: the codec that keeps layouts, and the class of its reply options.
+LAYOUT_CODECS = {"": (oip.CODEC, oip.ReplyOptions), "oip": (oip.CODEC, oip.ReplyOptions)}
 _RENDERERS = {
     oip.ReplyOptions: oip.render,
     tfserving.ReplyOptions: tfserving.render,

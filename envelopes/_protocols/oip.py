@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
+
+import orjson
 
 from envelopes._protocols import v2
 from envelopes._protocols.classification import top_classes
 from envelopes._protocols.json_bodies import json_message
+from envelopes._protocols.layouts import MAX_BYTES, Codec, Spec, Split, Writer, byte_count
 from envelopes._protocols.model import Model
 from envelopes._protocols.streams import STREAM_TYPES, V2_PIECES
-from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY, raw_frame, read_frame
+from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY, framed, raw_frame, read_frame
 from envelopes._protocols.v2_tensors import BinarySection
+from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import RequestError, quote
+from envelopes._tensors.json_writer import write_json
 from envelopes._tensors.media import acceptable
-from envelopes._tensors.messages import JSON, OCTET_STREAM, Message, Reply, Request
+from envelopes._tensors.messages import JSON, JSON_HEADERS, OCTET_STREAM, Message, Reply, Request
 from envelopes._tensors.tensor import Outputs, Tensor
 
 _REPLY_TYPES = (JSON, OCTET_STREAM, SAGEMAKER_BINARY, *STREAM_TYPES)
@@ -27,6 +33,9 @@ class ReplyOptions(NamedTuple):
     binary_output: bool
     sagemaker_framing: bool
     stream_type: str = ""  # one of STREAM_TYPES, if the caller asked for a stream
+
+    def for_id(self, id: str) -> ReplyOptions:
+        return self._replace(id=id)
 
 
 def parse(message: Message, model: Model) -> Request:
@@ -83,3 +92,67 @@ def _wanted_tensor(outputs: Outputs[Tensor], wanted: v2.WantedOutput) -> Tensor:
         raise RequestError(f"output {quote(wanted.name)} is unknown; the model gave {quote(list(outputs))}")
     tensor = outputs[wanted.name]
     return top_classes(tensor, wanted.classification) if wanted.classification else tensor
+
+
+def _split(content: Any, headers: Mapping[str, str]) -> Split | None:
+    try:
+        if type(content) is dict and JSON_LENGTH_HEADER not in headers:  # TorchServe has parsed it
+            start = size = int(headers["content-length"])
+            document = {**content, "inputs": [{**entry} for entry in content["inputs"]]} if size < MAX_BYTES else None
+        elif (size := len(content)) >= MAX_BYTES:
+            return None
+        elif JSON_LENGTH_HEADER not in headers:
+            start, document = size, orjson.loads(content)
+        elif (length := headers[JSON_LENGTH_HEADER]) == str(start := int(length)) and start > 0:
+            document = orjson.loads(content[:start])
+        else:
+            return None
+        data = []
+        for entry in document["inputs"]:  # type: ignore[index]
+            if "data" in entry:
+                data.append(entry.pop("data"))
+            else:
+                data.append(content[start : (start := start + entry["parameters"]["binary_data_size"])])
+        id = document.pop("id", "")  # type: ignore[union-attr]
+        return (orjson.dumps(document), id, data) if start == size and type(id) is str else None
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return None
+
+
+def _declared(head: bytes) -> list[Spec] | None:
+    """orjson writes NaN as null, and reads an integer past 64 bits as a float, which it writes with an exponent."""
+    if b"null" in head or re.search(rb"\de\+?\d", head):
+        return None
+    entries = orjson.loads(head)["inputs"]
+    if not all(type(one.get("shape")) is list and type(one.get("datatype")) is str for one in entries):
+        return None
+    return [(one.get("name"), one["datatype"], tuple(one["shape"])) for one in entries]
+
+
+def _writer(options: ReplyOptions, outputs: Sequence[Spec], model: Model) -> Writer | None:
+    is_binary = options.wanted[0].binary if options.wanted else options.binary_output
+    if not is_binary and any(datatype in ("FP16", "BF16") for _, datatype, _ in outputs):
+        return None
+    entries = []
+    for spec in outputs:
+        entry = write_json({"name": spec[0], "shape": spec[2], "datatype": spec[1]})[:-1].replace(b"%", b"%%")
+        entries.append(
+            entry + (b',"parameters":{"binary_data_size":%d}}' % byte_count(spec) if is_binary else b',"data":%b}')
+        )
+    names = write_json({"model_name": model.name, "model_version": model.version})[1:-1].replace(b"%", b"%%")
+    template = b'{"id":%b,' + names + b',"outputs":[' + b",".join(entries) + b"]}"
+    dumps, new, numpy = orjson.dumps, tuple.__new__, orjson.OPT_SERIALIZE_NUMPY
+
+    def write_binary(id: str, arrays: list[Array]) -> Reply:
+        return Reply(*framed(template % write_json(id), [array.tobytes() for array in arrays]))
+
+    def write_one(id: str, arrays: list[Array]) -> Reply:
+        return new(Reply, (template % (write_json(id), dumps(arrays[0].ravel(), None, numpy)), JSON_HEADERS, 200))
+
+    def write(id: str, arrays: list[Array]) -> Reply:
+        return Reply(template % (write_json(id), *[dumps(array.ravel(), None, numpy) for array in arrays]))
+
+    return write_binary if is_binary else write_one if len(outputs) == 1 else write
+
+
+CODEC = Codec(_split, _declared, _writer)

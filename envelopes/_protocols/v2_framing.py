@@ -90,8 +90,10 @@ def raw_frame(body: Body, specs: Sequence[TensorSpec]) -> tuple[Any, BinarySecti
 
 def write_frame(document: Any, binary: Sequence[Buffer], sagemaker: bool = False) -> tuple[bytes, Mapping[str, str]]:
     text = write_json(document)
-    if not binary:
-        return text, JSON_HEADERS
+    return framed(text, binary, sagemaker) if binary else (text, JSON_HEADERS)
+
+
+def framed(text: bytes, binary: Sequence[Buffer], sagemaker: bool = False) -> tuple[bytes, Mapping[str, str]]:
     text += b" " * (-len(text) % _ALIGNMENT)  # lets the reader use its first tensor where it lies
     content_type = f"{SAGEMAKER_BINARY};json-header-size={len(text)}" if sagemaker else OCTET_STREAM
     return b"".join([text, *binary]), {"content-type": content_type, JSON_LENGTH_HEADER: str(len(text))}

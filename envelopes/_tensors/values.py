@@ -26,10 +26,10 @@ from envelopes._tensors.json_reader import NumberBlock, detached
 
 _NULL = type(None)
 _INTEGERS = frozenset({int})
-_NUMBERS = frozenset({int, float})
+NUMBERS = frozenset({int, float})
 _TEXTS = frozenset({str, bytes})
 _LISTS = frozenset({list, NumberBlock})
-_STRUCT_CODES = {
+STRUCT_CODES = {
     **{"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q"},
     **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q", "FP32": "f", "FP64": "d"},
 }
@@ -49,10 +49,10 @@ def to_array(data: Any, datatype: str | None) -> Array:
             pass  # the path below finds the same fault, so that both word it alike
     values, shape, kinds = _flattened(data)
     datatype = datatype or _natural_datatype(values, kinds)
-    if datatype in _STRUCT_CODES and kinds <= (_NUMBERS if datatype in FLOATS else _INTEGERS):
+    if datatype in STRUCT_CODES and kinds <= (NUMBERS if datatype in FLOATS else _INTEGERS):
         array = np.empty(shape, DTYPES[datatype])
         try:
-            struct.pack_into(f"={len(values)}{_STRUCT_CODES[datatype]}", array.data, 0, *values)  # checks ranges
+            struct.pack_into(f"={len(values)}{STRUCT_CODES[datatype]}", array.data, 0, *values)  # checks ranges
         except (struct.error, OverflowError):
             pass
         else:
@@ -69,7 +69,7 @@ def to_array(data: Any, datatype: str | None) -> Array:
 
 def flat_numbers(values: list[Any], shape: list[Any], datatype: str) -> Array | None:
     """The short way for what most small requests hold: a flat list of numbers that fills `shape`. Else None."""
-    if datatype not in _STRUCT_CODES or len(shape) > MAX_RANK or not _NUMBERS.issuperset(map(type, values)):
+    if datatype not in STRUCT_CODES or len(shape) > MAX_RANK or not NUMBERS.issuperset(map(type, values)):
         return None
     try:
         # `pack` checks the count, the ranges, and that no float stands for an integer.
@@ -82,7 +82,7 @@ def flat_numbers(values: list[Any], shape: list[Any], datatype: str) -> Array | 
 def _packer(datatype: str, *shape: Any) -> Callable[..., bytes]:
     if not all(type(size) is int and size > 0 for size in shape):
         raise TypeError("the shape is not plain")
-    return struct.Struct(f"={math.prod(shape)}{_STRUCT_CODES[datatype]}").pack
+    return struct.Struct(f"={math.prod(shape)}{STRUCT_CODES[datatype]}").pack
 
 
 def text_count(value: Any) -> int:
@@ -183,7 +183,7 @@ def _as_bool(value: Any, datatype: str) -> bool:
 def _as_float(value: Any, datatype: str) -> float:
     if value is None:
         return math.nan
-    if type(value) not in _NUMBERS:
+    if type(value) not in NUMBERS:
         raise Misfit(f"is not a number, as {datatype} needs")
     try:
         return float(value)
@@ -192,7 +192,7 @@ def _as_float(value: Any, datatype: str) -> float:
 
 
 def _as_integer(value: Any, datatype: str) -> int:
-    if type(value) not in _NUMBERS or (type(value) is float and not value.is_integer()):
+    if type(value) not in NUMBERS or (type(value) is float and not value.is_integer()):
         raise Misfit(f"is not a whole number, as {datatype} needs")
     low, high = INTEGER_RANGES[datatype]
     if type(value) is float and abs(value) >= EXACT_FLOATS and float(low) <= value <= float(high):

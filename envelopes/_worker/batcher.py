@@ -72,19 +72,26 @@ class Batch:
 
     async def serve(self, calls: Sequence[WorkerCall]) -> None:
         batcher = self._batcher
-        read, ready = batcher.reader.request, []
+        reader, ready = batcher.reader, []
         for call in calls:
             try:
                 if call.verb != PREDICT and call.verb != EXPLAIN:
                     reply = await self._description(call) if call.verb == DESCRIBE else _schema_reply(batcher.model)
                     self.frontend.send_reply(call, call.outgoing(reply))
                     continue
-                request = read(call)
+                recalled = reader.recall(call)
+                if recalled is True:
+                    call.handler = batcher.handler
+                    ready.append(call)
+                    continue
+                request = reader.request(call)
                 if request is None:
                     call.handler = batcher.plain
                 else:
                     call.handler, call.request = batcher.handler, request
                 call.handler.prepare(call)
+                if recalled:
+                    reader.remember(recalled, call)
                 ready.append(call)
             except FAULTS as error:
                 fault = RequestError("the JSON is nested too deeply") if isinstance(error, RecursionError) else error
@@ -99,7 +106,6 @@ class Batch:
     async def invoke(
         self, function: Callable[[Any], Any], calls: Sequence[WorkerCall], owners: Sequence[WorkerCall] = ()
     ) -> Any:
-        """One run of the handler: a function of the context, in which index i is `owners[i]`, or else `calls[i]`."""
         frontend, contexts, fault = self.frontend, self._batcher.contexts, None
         context = self._context if contexts is None else own_copy(self._context)
         frontend.begin(calls)
@@ -160,7 +166,7 @@ class Batch:
                 return
             for call, part in zip(calls, parts):
                 try:
-                    reply = handler.reply(call, handler.result(call, part))
+                    reply = handler.answer(call, part)
                 except FAULTS as error:
                     self._fail(call, error)
                 else:

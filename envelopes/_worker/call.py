@@ -9,19 +9,17 @@ import re
 import struct
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ts.context import RequestProcessor
 
 from envelopes._protocols.call import DESCRIBE, EXPLAIN, PROTOCOL_ROUTE, SCHEMA, TORCHSERVE_ROUTE, Call
+from envelopes._protocols.layouts import Layout
 from envelopes._protocols.streams import as_error_event
 from envelopes._protocols.text.names import in_protocol
 from envelopes._tensors.errors import quote
 from envelopes._tensors.messages import EMPTY, JSON, TRACE_HEADERS, Body, Reply, Request
 from envelopes._tensors.torchserve_errors import torchserve_error
-
-if TYPE_CHECKING:
-    from envelopes._worker.handler_calls import HandlerCalls
 
 Field = tuple[str, str, Any]  # of a row: its name, its content type and its value
 Response = tuple[Any, Any, dict[Any, Any]]  # what a handler has set: a status, its phrase, and headers
@@ -42,8 +40,9 @@ class WorkerCall(Call, RequestProcessor):  # type: ignore[misc]
     decodes = False  # TorchServe's decode_input_request
 
     # What the batcher makes of it. Calls of equal `key` may be joined; those without one never are.
-    handler: HandlerCalls
-    request = Request()
+    handler: Any  # a `HandlerCalls`
+    layout: Layout | None = None
+    reply_id = ""  # with a layout
     payload: Any = None
     row_count = 1
     key: Hashable | None = None
@@ -67,6 +66,11 @@ class WorkerCall(Call, RequestProcessor):  # type: ignore[misc]
         self.content_type = content_type
         self.content = content  # None if it has no body
         self._response_header: dict[Any, Any] = {}
+
+    @cached_property
+    def request(self) -> Request:
+        """The batcher sets this, unless a layout has read the call."""
+        return Request() if self.layout is None else self.layout.request(self.reply_id)
 
     @cached_property
     def form(self) -> list[Field]:

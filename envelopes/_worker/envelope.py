@@ -109,12 +109,12 @@ def _batcher(envelope: Envelope, context: Any) -> Batcher | None:
         calls = TensorCalls(handler, model, envelope.format_output)
         describe = calls.describe
     own_parser = None if type(envelope).parse_input is Envelope.parse_input else envelope.parse_input
-    reader = Reader(model, context, binding.dialect, own_parser)
+    is_built_in = own_parser is None and type(envelope).format_output is Envelope.format_output
+    reader = Reader(model, context, binding.dialect, own_parser, is_built_in and not takes_rows)
     is_awaited = inspect.iscoroutinefunction(handle) and asyncio._get_running_loop() is not None
     is_async = is_awaited or (context.model_yaml_config or {}).get("asyncCommunication")
     contexts = OverlappingContexts(getattr(handle, "__self__", None)) if is_async else None
     max_rows = min(model.settings.max_call_rows, getattr(handler, "_most_shared_rows", None) or 2**62)
-    is_built_in = own_parser is None and type(envelope).format_output is Envelope.format_output
     return Batcher(model, reader, calls, plain, describe, max_rows, contexts, is_built_in)
 
 

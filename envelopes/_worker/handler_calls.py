@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable, Protocol
 
 from envelopes._protocols import detect
 from envelopes._protocols.call import EXPLAIN
@@ -15,12 +15,9 @@ from envelopes._schema.enforcement import conforming_outputs
 from envelopes._tensors.errors import LimitError, ResultError
 from envelopes._tensors.messages import Reply, Request
 from envelopes._tensors.tensor import Outputs, Tensor
-from envelopes._worker.call import WorkerCall
+from envelopes._worker.call import Frontend, WorkerCall
 from envelopes._worker.faults import fault_reply, handler_status_reply
 from envelopes._worker.sharing import Sharing
-
-if TYPE_CHECKING:
-    from envelopes._worker.batcher import Batch
 
 HandleFunction = Callable[[Any, Any], Any]  # takes the rows and the context
 FormatOutput = Callable[[Outputs[Tensor], Request], Reply]
@@ -32,6 +29,19 @@ class WrongCount(ResultError):
 
 class NotShareable(Exception):
     """A joined run was not made, or its generator not started, so its calls run alone even without retries."""
+
+
+class Runner(Protocol):
+    """The batch, as the calls of a handler see it."""
+
+    frontend: Frontend
+
+    async def invoke(
+        self, function: Callable[[Any], Any], calls: Sequence[WorkerCall], owners: Sequence[WorkerCall] = ()
+    ) -> Any:
+        """One run of the handler: a function of the context, in which index i is `owners[i]`, or else `calls[i]`."""
+
+    def may_retry(self, call: WorkerCall) -> bool: ...
 
 
 class HandlerCalls(ABC):
@@ -49,11 +59,14 @@ class HandlerCalls(ABC):
         """Sets its payload, its count of rows and its key, from its request."""
 
     @abstractmethod
-    async def run(self, calls: Sequence[WorkerCall], batch: Batch) -> Sequence[Any]:
+    async def run(self, calls: Sequence[WorkerCall], batch: Runner) -> Sequence[Any]:
         """Runs the handler, and gives each call's part of the result. A joined run leaves the payloads untouched."""
 
     @abstractmethod
     def _outputs(self, call: WorkerCall, part: Any) -> Outputs[Tensor]: ...
+
+    def answer(self, call: WorkerCall, part: Any) -> Reply:
+        return self.reply(call, self.result(call, part))
 
     def result(self, call: WorkerCall, part: Any) -> Outputs[Tensor] | Reply:
         """A reply where the handler has refused the call, or has streamed."""
@@ -64,8 +77,12 @@ class HandlerCalls(ABC):
         return self._outputs(call, part)
 
     def reply(self, call: WorkerCall, result: Outputs[Tensor] | Reply) -> Reply:
+        return call.outgoing(self.written(call, result))
+
+    def written(self, call: WorkerCall, result: Outputs[Tensor] | Reply) -> Reply:
+        """Without the status and headers that the handler has set."""
         if isinstance(result, Reply):
-            return call.outgoing(result)
+            return result
         request, gives = call.request, self._model.gives
         if gives.specs and call.verb != EXPLAIN:
             result = conforming_outputs(result, gives)
@@ -78,7 +95,7 @@ class HandlerCalls(ABC):
             reply = self._format_output(result, request)
         if len(reply.body) > self._reply_limit:
             self.check_reply_size(len(reply.body))
-        return call.outgoing(reply)
+        return reply
 
     def failure(self, call: WorkerCall, error: BaseException, is_shared: bool) -> Reply:
         return fault_reply(error, call, is_shared)

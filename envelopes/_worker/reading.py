@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from collections.abc import Hashable
+from typing import Any, Callable, NamedTuple
 
 from envelopes._protocols import detect
 from envelopes._protocols.call import WORKFLOW_ROUTE
 from envelopes._protocols.detect import PLAIN
+from envelopes._protocols.layouts import MAX_BYTES, Layout, Split
 from envelopes._protocols.model import Model
+from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER
 from envelopes._schema.enforcement import conforming_inputs
 from envelopes._tensors.compression import decompressed
 from envelopes._tensors.errors import LimitError, RequestError, quote
@@ -19,18 +22,65 @@ ParseInput = Callable[[Message], "Request | None"]
 
 _URLENCODED, _MULTIPART = _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 _UNUSUAL_HEADERS = frozenset({*TRACE_HEADERS, "describe"})
+_MOST_LAYOUTS = 1024
+
+
+class _NewLayout(NamedTuple):
+    key: Hashable
+    split: Split
 
 
 class Reader:
     """`parse_input` is a subclass's own, if it has one. `dialect` is the server's, and empty under `auto`."""
 
-    def __init__(self, model: Model, context: Any, dialect: str, parse_input: ParseInput | None) -> None:
+    def __init__(
+        self, model: Model, context: Any, dialect: str, parse_input: ParseInput | None, keeps_layouts: bool
+    ) -> None:
         self._model = model
         self._dialect = dialect
         self._parse_input = parse_input
         self._passes_the_unreadable = model.takes_rows and not dialect and parse_input is None
         self._max_bytes = model.settings.max_request_bytes
         self._context = context if (context.model_yaml_config or {}).get("sequenceBatching") else None
+        self._layouts: dict[Hashable, Layout | None] = {}
+        self._codecs = (
+            detect.LAYOUT_CODECS if keeps_layouts and not self._context and self._max_bytes >= MAX_BYTES else {}
+        )
+
+    def recall(self, call: WorkerCall) -> bool | _NewLayout:
+        """True if a layout has made the call ready for its tensor handler. A new head is for `remember`."""
+        headers, codec = call.lowered, self._codecs.get(call.dialect)
+        if codec is None or "content-encoding" in headers or not (split := codec[0].split(call.content, headers)):
+            return False
+        head, id, data = split
+        key = (
+            head,
+            call.dialect,
+            call.route,
+            call.verb,
+            call.content_type,
+            headers.get("accept"),
+            JSON_LENGTH_HEADER in headers,
+        )
+        layout = self._layouts.get(key)
+        if layout is None:
+            return key not in self._layouts and _NewLayout(key, split)
+        if (arrays := layout.arrays(data)) is None:
+            return False
+        call.layout, call.reply_id, call.payload = layout, id or call.id, arrays
+        call.row_count, call.key = layout.row_count, layout.key
+        if not _UNUSUAL_HEADERS.isdisjoint(headers):
+            _heed_unusual_headers(call)
+        return True
+
+    def remember(self, new: _NewLayout, call: WorkerCall) -> None:
+        """`call` has been read in full, and is ready."""
+        codec, options_class = self._codecs[call.dialect]
+        layout = Layout(codec, call.request, call.row_count, call.key)
+        is_fit = type(call.request.reply_options) is options_class and layout.learn_inputs(new.split, call.payload)
+        if len(self._layouts) == _MOST_LAYOUTS:
+            self._layouts.clear()
+        self._layouts[new.key] = layout if is_fit else None
 
     def request(self, call: WorkerCall) -> Request | None:
         """None if it goes to the handler as with no envelope."""
@@ -44,9 +94,7 @@ class Reader:
                 raise RequestError("the request is in no format that this model reads")
             return None
         if not _UNUSUAL_HEADERS.isdisjoint(call.lowered):
-            call.carry_trace_headers()
-            # A caller's own `describe` would make BaseHandler describe itself to everyone in the run.
-            call.get_request_properties().pop("describe", None)
+            _heed_unusual_headers(call)
         if self._context is not None:
             _show_sequence(call, request, self._context)
         if len(request.inputs) > 1:  # the codecs have checked each alone
@@ -109,6 +157,12 @@ class Reader:
                     "the last; send a request for each, or give them different names"
                 )
         return request
+
+
+def _heed_unusual_headers(call: WorkerCall) -> None:
+    call.carry_trace_headers()
+    # A caller's own `describe` would make BaseHandler describe itself to everyone in the run.
+    call.get_request_properties().pop("describe", None)
 
 
 def _message(call: WorkerCall, content: Any, headers: dict[str, str]) -> Message:

@@ -19,10 +19,9 @@ from envelopes._tensors.messages import Reply, Request
 from envelopes._tensors.results import json_tensor, snapshot
 from envelopes._tensors.tensor import Outputs, Shape, Tensor, arrived_as_text, is_array, is_torch_tensor
 from envelopes._tensors.torchserve_errors import torchserve_error
-from envelopes._worker.batcher import Batch
 from envelopes._worker.call import WorkerCall, decoded
 from envelopes._worker.faults import OutOfTime, fault_reply, logger, plain_fault_reply
-from envelopes._worker.handler_calls import FormatOutput, HandleFunction, HandlerCalls, WrongCount
+from envelopes._worker.handler_calls import FormatOutput, HandleFunction, HandlerCalls, Runner, WrongCount
 from envelopes._worker.rows import (
     InstancesKey,
     RowGroup,
@@ -81,7 +80,7 @@ class RowCalls(HandlerCalls):
         call.row_count = sum(group.size for group in groups)
         call.key = self._key(groups, request) if may_share and call.row_count else None
 
-    async def run(self, calls: Sequence[WorkerCall], batch: Batch) -> Sequence[Any]:
+    async def run(self, calls: Sequence[WorkerCall], batch: Runner) -> Sequence[Any]:
         first, owners = calls[0], [call for call in calls for _ in range(call.row_count)]
         if not owners:
             return [[]]
@@ -166,7 +165,7 @@ class RowCalls(HandlerCalls):
             return [value for group in call.payload for value in bare_values(group)]
         return [row for group in call.payload for row in full_rows(group, request)]
 
-    async def _row_by_row(self, call: WorkerCall, batch: Batch) -> list[Any]:
+    async def _row_by_row(self, call: WorkerCall, batch: Runner) -> list[Any]:
         """Serves handlers that read only row 0."""
         call.set_response()
         results = []
@@ -190,7 +189,7 @@ class PlainCalls(RowCalls):
         if self._model.settings.share_calls is not False and call.verb == PREDICT and "describe" not in call.lowered:
             call.key = "plain rows"
 
-    async def run(self, calls: Sequence[WorkerCall], batch: Batch) -> Sequence[Any]:
+    async def run(self, calls: Sequence[WorkerCall], batch: Runner) -> Sequence[Any]:
         rows = [call.payload for call in calls]
         results = await batch.invoke(partial(self._handle, detached(rows) if len(rows) > 1 else rows), calls)
         if calls[0].key is not None and isinstance(results, list):

@@ -70,6 +70,8 @@ def _same(first: Tensor, second: Tensor, rows: tuple[int, int]) -> bool:
     if (first.datatype, first.shape) != (second.datatype, second.shape):
         return False
     one, other = first.numpy(), second.numpy()
+    if np.array_equal(one, other):
+        return True
     if first.datatype == "BYTES":
         return all(_same_text(*texts, rows) for texts in zip(one.flat, other.flat))
     if first.datatype in FLOATS:

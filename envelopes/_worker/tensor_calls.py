@@ -13,19 +13,19 @@ import numpy as np
 
 from envelopes._protocols import detect
 from envelopes._protocols.call import EXPLAIN
+from envelopes._protocols.layouts import form_of
 from envelopes._protocols.model import Model
 from envelopes._tensors.datatypes import DTYPES
 from envelopes._tensors.errors import RequestError, quote
 from envelopes._tensors.json_reader import detached
 from envelopes._tensors.messages import Reply, Request
 from envelopes._tensors.tensor import Outputs, Parameters, Tensor
-from envelopes._worker.batcher import Batch
 from envelopes._worker.call import WorkerCall
 from envelopes._worker.faults import logger
-from envelopes._worker.handler_calls import FormatOutput, HandlerCalls, NotShareable, WrongCount
+from envelopes._worker.handler_calls import FormatOutput, HandlerCalls, NotShareable, Runner, WrongCount
 from envelopes._worker.sharing import Sharing
 from envelopes._worker.streams import drain, receiver_for
-from envelopes._worker.tensor_results import as_tensors, by_name, cut, is_ambiguous, why_not_by_rows
+from envelopes._worker.tensor_results import as_arrays, as_tensors, by_name, cut, is_ambiguous, why_not_by_rows
 
 _MAX_STREAMING_KEYS = 1024
 _UNREAD = "A request's parameter %s has no effect, because predict has no argument named parameters"
@@ -79,7 +79,7 @@ class TensorCalls(HandlerCalls):
         call.payload, call.row_count = arrays, length if length > 0 else 1
         call.key = key if may_join and length > 0 and not may_be_one_sample else None
 
-    async def run(self, calls: Sequence[WorkerCall], batch: Batch) -> Sequence[Any]:
+    async def run(self, calls: Sequence[WorkerCall], batch: Runner) -> Sequence[Any]:
         first, is_shared = calls[0], len(calls) > 1
         if is_shared and first.key in self._streaming_keys:
             raise NotShareable
@@ -97,10 +97,32 @@ class TensorCalls(HandlerCalls):
             if is_shared:
                 raise WrongCount(obstacle)
         if not is_shared:
-            return [values]
+            return [(values, first.layout and form_of(as_arrays(values), False), None)]
         if (not self.sharing.is_on or is_ambiguous(result, values, ends[-1], gives)) and batch.may_retry(first):
             raise WrongCount("the result may have the length of the call by chance")
-        return cut(values, ends)
+        form = form_of(as_arrays(values), True)
+        return [(values, form, rows) for rows in map(slice, [0, *ends], ends)]
+
+    def answer(self, call: WorkerCall, part: Any) -> Reply:
+        layout = call.layout
+        if layout is None or type(part) is Reply or not part[1] or call._status_code != 200 or part[0].parameters:
+            return super().answer(call, part)
+        values, form, rows = part
+        write = layout.writers.get(form, False)
+        if write:
+            reply = write(call.reply_id, [array[rows] for array in values.values()] if rows else [*values.values()])
+            if len(reply.body) > self._reply_limit:
+                self.check_reply_size(len(reply.body))
+            return call.outgoing(reply) if call._response_header else reply
+        arrays = {name: array[rows] if rows else array for name, array in values.items()}
+        reply = self.written(call, self.result(call, part))
+        if write is False:
+            layout.learn_reply(form, arrays, call.reply_id, reply, self._model)
+        return call.outgoing(reply)
+
+    def result(self, call: WorkerCall, part: Any) -> Outputs[Tensor] | Reply:
+        """`part` is a stream's end, or a run's outputs, their form for a layout, and this call's rows if it shared."""
+        return super().result(call, part if type(part) is Reply else cut(part[0], part[2]) if part[2] else part[0])
 
     def describe(self, rows: Any, context: Any) -> list[Any]:
         return [self._handler.describe_handle()]
@@ -108,7 +130,7 @@ class TensorCalls(HandlerCalls):
     def _outputs(self, call: WorkerCall, part: Any) -> Outputs[Tensor]:
         return as_tensors(part, self._model.gives)
 
-    def _predict(self, calls: Sequence[WorkerCall], batch: Batch, context: Any) -> Any:
+    def _predict(self, calls: Sequence[WorkerCall], batch: Runner, context: Any) -> Any:
         first, handler = calls[0], self._handler
         if len(calls) == 1:
             inputs = {name: _usable(array, first.is_on_trial) for name, array in first.payload.items()}
@@ -122,7 +144,7 @@ class TensorCalls(HandlerCalls):
         result = method(inputs, detached(dict(first.request.parameters))) if wants_parameters else method(inputs)
         return result if type(result) is dict else self._settled(result, calls, batch)
 
-    def _settled(self, result: Any, calls: Sequence[WorkerCall], batch: Batch) -> Any:
+    def _settled(self, result: Any, calls: Sequence[WorkerCall], batch: Runner) -> Any:
         """`result`, or if that is a generator, what comes of running it. Either may have to be awaited."""
         if not isinstance(result, (GeneratorType, AsyncGeneratorType)):
             return self._awaited(result, calls, batch) if inspect.isawaitable(result) else result
@@ -134,7 +156,7 @@ class TensorCalls(HandlerCalls):
         stream = detect.stream(calls[0].request, self._format_output)
         return drain(result, receiver_for(calls[0], stream, self._model, batch.frontend))
 
-    async def _awaited(self, result: Awaitable[Any], calls: Sequence[WorkerCall], batch: Batch) -> Any:
+    async def _awaited(self, result: Awaitable[Any], calls: Sequence[WorkerCall], batch: Runner) -> Any:
         settled = self._settled(await result, calls, batch)
         return await settled if inspect.isawaitable(settled) else settled
 

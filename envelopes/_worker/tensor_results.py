@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,15 @@ from envelopes._schema.signature import Signature
 from envelopes._tensors.datatypes import DTYPES
 from envelopes._tensors.errors import ResultError, quote
 from envelopes._tensors.results import columns_if_table, json_tensor, output_name, result_tensor
-from envelopes._tensors.tensor import JSON_CONTENT, NO_PARAMETERS, Outputs, Tensor, is_array, trusted_tensor
+from envelopes._tensors.tensor import (
+    JSON_CONTENT,
+    NO_PARAMETERS,
+    Outputs,
+    Tensor,
+    is_array,
+    is_torch_tensor,
+    trusted_tensor,
+)
 
 
 def by_name(result: Any, gives: Signature) -> Outputs[Any]:
@@ -67,20 +75,24 @@ def is_ambiguous(result: Any, values: Outputs[Any], rows: int, gives: Signature)
     return any(all(getattr(item, "shape", ())[:1] == (rows,) for item in value) for value in sequences)
 
 
-def cut(values: Outputs[Any], ends: Sequence[int]) -> list[Outputs[Any]]:
-    """Lists are cut before they are converted, so that no caller's datatype depends on another's values."""
-    bounds = list(zip([0, *ends], ends))
-    parts: list[Outputs[Any]] = [Outputs({}) for _ in bounds]
+def as_arrays(values: Outputs[Any]) -> Outputs[Any]:
+    """Brings torch's tensors to the host, in place, and so once for all the callers of a run."""
     for name, value in values.items():
-        if isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.dtype == object):
-            for part, (start, end) in zip(parts, bounds):
-                part[name] = value[start:end]
+        if type(value) is not np.ndarray and is_torch_tensor(value):
+            values[name] = result_tensor(name, value).numpy()
+    return values
+
+
+def cut(values: Outputs[Any], rows: slice) -> Outputs[Any]:
+    """Lists are cut before they are converted, so that no caller's datatype depends on another's values."""
+    part: Outputs[Any] = Outputs({})
+    for name, value in values.items():
+        if isinstance(value, (list, tuple, np.ndarray)):
+            part[name] = value[rows]
         else:
-            tensor = result_tensor(name, value)
-            array, datatype, parameters = tensor.numpy(), tensor.datatype, tensor.parameters
-            for part, (start, end) in zip(parts, bounds):
-                part[name] = trusted_tensor(name, array[start:end], datatype, parameters)
-    return parts
+            tensor = values[name] = result_tensor(name, value)
+            part[name] = trusted_tensor(name, tensor.numpy()[rows], tensor.datatype, tensor.parameters)
+    return part
 
 
 def _names_outputs(result: Mapping[Any, Any], gives: Signature) -> bool:

@@ -90,6 +90,10 @@ class RowsCall(WorkerCall):
     def hand_back(self) -> bytes:
         """Leaves the reply's status and headers where TorchServe looks for them, and gives its body."""
         body, headers, status = self.reply or Reply(b"", {}, 503)
+        if status == 200 and not self._response_header and self._reason_phrase is None:
+            self._response_header.update(headers)
+            self.processor.report_status(200, None if self.keeps_phrase else "OK")
+            return body
         has_streamed = self.is_in_stream and STREAM_HEADER in self._response_header
         self._response_header.clear()
         self._response_header.update(headers)
