@@ -108,15 +108,14 @@ class TensorCalls(HandlerCalls):
         if layout is None or type(part) is Reply or not part[1] or call._status_code != 200 or part[0].parameters:
             return super().answer(call, part)
         values, form, rows = part
-        write = layout.writers.get(form, False)
-        if write:
+        if write := layout.writers.get(form):
             reply = write(call.reply_id, [array[rows] for array in values.values()] if rows else [*values.values()])
             if len(reply.body) > self._reply_limit:
                 self.check_reply_size(len(reply.body))
             return call.outgoing(reply) if call._response_header else reply
         arrays = {name: array[rows] if rows else array for name, array in values.items()}
         reply = self.written(call, self.result(call, part))
-        if write is False:
+        if form not in layout.writers:
             layout.learn_reply(form, arrays, call.reply_id, reply, self._model)
         return call.outgoing(reply)
 

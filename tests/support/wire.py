@@ -76,7 +76,7 @@ def error(reply, status):
 
 def events(reply):
     """What a stream of server-sent events holds: JSON, or OpenAI's `[DONE]`."""
-    assert reply.headers["content-type"] == "text/event-stream"
+    assert reply.headers["content-type"] == "text/event-stream; charset=utf-8"
     body = reply.content if hasattr(reply, "content") else reply.body
     lines = [line[6:] for line in body.split(b"\n") if line.startswith(b"data: ")]
     return [line.decode() if line == b"[DONE]" else json.loads(line) for line in lines]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import threading
 import tracemalloc
 
 import numpy as np
@@ -12,6 +13,7 @@ from support.wire import data, entry, error, per_row, predicting, v2
 
 from envelopes import Envelope, Outputs, TensorHandler
 from envelopes._worker.call import Frontend, WorkerCall
+from envelopes._worker.host import call_of
 from envelopes.testing import LocalModel, message
 
 
@@ -78,6 +80,59 @@ def test_a_worker_stops_joining_once_rows_were_not_kept(predict, first, caplog):
     alone = model.send_batch(first)[0]
     assert model.send_batch([row(1, 2), row(30, 40)])[0] == alone
     assert caplog.text.count("will no longer share a call") == 1
+
+
+def boxes(inputs, parameters):
+    """As many as each picture says, all in one list."""
+    return {"boxes": np.array([[owner] for count, owner in inputs["x"] for _ in range(int(count))]).reshape(-1, 1)}
+
+
+def flat_boxes(rows, context):
+    return rows and [row["data"][0][1] for row in rows for _ in range(int(row["data"][0][0]))]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_result_of_the_calls_length_by_chance_is_not_dealt_out(is_async, caplog):
+    model = LocalModel(predicting(boxes), config={"batchSize": 2, "asyncCommunication": is_async})
+    assert [data(reply) for reply in model.send_batch([row(1, 7), row(1, 8)])] == [[7], [8]]
+    assert [data(reply) for reply in model.send_batch([row(2, 7), row(0, 8)])] == [[7, 7], []]
+    assert "will no longer share a call" in caplog.text
+
+
+def test_nor_is_a_row_handlers():
+    first, second = LocalModel(flat_boxes, config={"batchSize": 2}).send_batch([row(2, 7), row(0, 8)])
+    assert "2 results for 1 row" in error(first, 500)
+    assert "0 results for 1 row" in error(second, 500)
+
+
+def test_a_handler_that_mixes_its_rows_answers_as_it_does_alone():
+    model = LocalModel(predicting(lambda inputs, _: inputs["x"] / inputs["x"].max()), config={"batchSize": 2})
+    for _ in range(2):
+        assert [data(reply) for reply in model.send_batch([row(1, 2), row(2, 8)])] == [[0.5, 1], [0.25, 1]]
+
+
+@pytest.mark.parametrize("noise", [0, 1], ids=["steady", "random"])
+def test_the_checks_thin_out_once_sharing_is_earned(noise):
+    sizes, rng = [], np.random.default_rng(0)
+
+    def predict(inputs, parameters):
+        sizes.append(len(inputs["x"]))
+        return inputs["x"] + noise * rng.random(inputs["x"].shape)
+
+    model = LocalModel(predicting(predict), config={"batchSize": 50})
+    for _ in range(21):
+        model.send_batch([row(1, 2)] * 50)
+    sizes.clear()
+    model.send_batch([row(1, 2)] * 50)
+    assert sizes == [50]
+
+
+@pytest.mark.parametrize("setting", [{"share_calls": True}, {"retry_alone": False}])
+def test_a_handler_is_not_run_twice_where_the_settings_say_so(setting):
+    sizes = []
+    handler = predicting(lambda inputs, _: sizes.append(len(inputs["x"])) or inputs)
+    LocalModel(handler, config={"batchSize": 2, "envelope": setting}).send_batch([row(1, 2)] * 2)
+    assert sizes == [2]
 
 
 def test_a_row_handler_with_a_surplus_is_not_cut_up_either():
@@ -208,3 +263,45 @@ def test_a_handler_that_expected_decoded_json_is_told_of_the_setting():
     model = LocalModel(per_row(lambda one: one["body"]["text"]))
     assert "decode_input_request" in model.send({"text": "hi"}).json()["message"]
     assert model.send(b"\xff", {"Content-Type": "image/png"}).json()["message"] == "Prediction failed"
+
+
+def test_a_failure_names_the_setting_that_may_mend_it():
+    reads_the_body = per_row(lambda row: row["body"]["instances"])
+    assert "envelope.enabled: false" in error(LocalModel(reads_the_body).send(instances([1, 2])), 500)
+    takes_samples = per_row(lambda row: np.array(row["data"]).reshape(2).tolist())
+    two_samples = v2(entry("x", [1, 2, 3, 4], [2, 2]))
+    assert "envelope.split: true" in error(LocalModel(takes_samples).send(two_samples), 500)
+    assert data(LocalModel(takes_samples, config={"envelope": {"split": True}}).send(two_samples)) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("start", ["to_thread", "executor", "thread"])
+def test_the_thread_of_a_call_that_timed_out_never_sees_the_next_caller(start):
+    seen, next_has_begun, has_looked = [], threading.Event(), threading.Event()
+
+    class Lingering(TensorHandler):
+        def look(self):
+            next_has_begun.wait(30)
+            seen.append(self.context.request_ids and self.context.get_request_id())
+            has_looked.set()
+
+        async def predict(self, inputs):
+            if self.context.get_request_id() == "next":
+                next_has_begun.set()
+                await asyncio.to_thread(has_looked.wait, 30)
+                return inputs
+            if start == "thread":
+                threading.Thread(target=self.look).start()
+                raise TimeoutError
+            loop = asyncio.get_running_loop()
+            await asyncio.wait_for(
+                asyncio.to_thread(self.look) if start == "to_thread" else loop.run_in_executor(None, self.look), 0.05
+            )
+
+    host = LocalModel(Lingering, config={"asyncCommunication": True})._host
+
+    async def one_after_the_other():
+        for name in ("first", "next"):
+            await host.serve([call_of(row(1)._replace(id=name))], Frontend())
+
+    asyncio.run(one_after_the_other())
+    assert seen == [None if start == "thread" else "first"]

@@ -167,3 +167,22 @@ def test_an_endless_text_stops_at_the_reply_limit():
         predicting(lambda *_: (["."] for _ in iter(int, 1))), config={"envelope": {"max_response_bytes": 500}}
     )
     assert "max_response_bytes" in json.loads(model.send(text("")).body)["error"]
+
+
+def test_a_row_handler_runs_to_its_end_though_its_caller_has_left():
+    """One that reads a streamer which all its calls share must empty it, or the next caller gets the rest."""
+    from ts.handler_utils.utils import send_intermediate_predict_response
+
+    unread = []
+
+    def handle(rows, context):
+        unread.extend(rows[0]["data"].split() if rows else ())
+        while unread:
+            send_intermediate_predict_response([unread.pop(0)], context.request_ids, "", 200, context)
+        return rows and [""]
+
+    model = LocalModel(handle)
+    first = model.stream({"text": ["a b c"]})
+    assert next(first) == b"a"
+    first.close()
+    assert next(model.stream({"text": ["x y"]})) == b"x"
