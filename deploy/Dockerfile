@@ -7,7 +7,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ARG TORCH="torch torchvision"
 RUN pip install --no-cache-dir --index-url "${TORCH_INDEX}" ${TORCH}
 
-# torch.compile needs g++. For archives that need TorchServe's frontend: --build-arg JAVA=true
+# torch.compile needs g++. For torchrun and C++ archives: --build-arg JAVA=true
 ARG JAVA=false
 RUN case "${JAVA}" in \
         true) java=openjdk-17-jre-headless ;; \

@@ -14,7 +14,7 @@ spec:
   protocolVersions: [v1, v2, grpc-v2]
   containers:
     - name: kserve-container
-      image: torchserve-envelopes:0.1.0 # built from deploy/Dockerfile; put your registry in front
+      image: torchserve-envelopes:0.2.0 # built from deploy/Dockerfile; put your registry in front
       args:
         - --model-store=/mnt/models
         - --host=0.0.0.0

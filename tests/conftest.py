@@ -1,11 +1,13 @@
 import compileall
+import contextlib
 import os
 import sys
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 from support import warm
-from support.gateway import Hold
+from support.gateway import Hold, survivors
 from support.manual import ROOT
 from support.rig import HANDLERS, archive
 
@@ -45,6 +47,20 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     uses_transformers = item.get_closest_marker("huggingface") or ROOT / "tests/models" in item.path.parents
     item.config.stash[TEMPLATES].libraries = warm.HUGGING_FACE if uses_transformers else warm.TORCH
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_process_is_left(pytestconfig):
+    yield
+    started = psutil.Process().children(recursive=True)
+    pytestconfig.stash[TEMPLATES].close()
+    left = {}
+    for process in survivors(started):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "multiprocessing.resource_tracker" not in (command := " ".join(process.cmdline())):  # it ends with us
+                left[process.pid] = command
+                process.kill()
+    assert not left
 
 
 @pytest.fixture

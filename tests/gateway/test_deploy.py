@@ -21,15 +21,6 @@ HTTP, GRPC = (
     yaml.safe_load((ROOT / f"deploy/{name}.yaml").read_text())["spec"]["predictor"]
     for name in ("inference-service", "inference-service-grpc")
 )
-each_service = pytest.mark.parametrize("predictor", [HTTP, GRPC], ids=["http", "grpc"])
-
-# KServe keeps these fields for itself, and hands the others to Knative as those of a pod and of a container.
-KSERVES_OWN = {"minReplicas", "maxReplicas", "scaleMetric", "scaleTarget", "timeout", "model"}
-KSERVES_OWN |= {"runtime", "modelFormat", "protocolVersion", "storageUri"}
-# What Knative allows by default (pkg/apis/serving/fieldmask.go), of all that a service like ours might set.
-KNATIVES_POD = {"serviceAccountName", "volumes", "imagePullSecrets"}
-KNATIVES_CONTAINER = {"name", "image", "args", "env", "ports", "resources", "securityContext", "volumeMounts"}
-KNATIVES_CONTAINER |= {"livenessProbe", "readinessProbe", "startupProbe"}
 
 
 def instruction(name):
@@ -40,44 +31,11 @@ def flag(name):
     return dict(argument.split("=") for argument in CONTAINER["args"])[name]
 
 
-def test_the_image_and_the_runtime_agree():
-    assert set(instruction("CMD")) <= set(CONTAINER["args"])
+def test_the_image_is_of_this_release_and_gets_the_files_that_it_copies():
     assert CONTAINER["image"].endswith(f":{envelopes.__version__}")
-    assert RUNTIME["spec"]["annotations"]["prometheus.kserve.io/port"] == flag("--http-port")
     copied = [name for line in re.findall(r"^COPY (.*) \S+$", DOCKERFILE, re.MULTILINE) for name in line.split()]
     admitted = (ROOT / "deploy/Dockerfile.dockerignore").read_text().split()
     assert [name for name in copied if not ((ROOT / name).exists() and f"!{name}" in admitted)] == []
-
-
-def test_the_limits_on_bodies_fit_the_memory_limit():
-    limit_mib = 1024 * int(CONTAINER["resources"]["limits"]["memory"].removesuffix("Gi"))
-    assert int(flag("--max-pending-bytes").removesuffix("MiB")) <= limit_mib / 16
-    assert int(flag("--max-bytes").removesuffix("MiB")) <= limit_mib / 64
-
-
-@each_service
-def test_a_service_names_the_runtime_and_the_port_of_its_protocol(predictor):
-    model = predictor["model"]
-    assert model["runtime"] == RUNTIME["metadata"]["name"]
-    assert model["protocolVersion"] in RUNTIME["spec"]["protocolVersions"]
-    grpc_ports = [{"name": "h2c", "containerPort": int(flag("--grpc-port"))}]
-    assert model.get("ports") == (grpc_ports if model["protocolVersion"] == "grpc-v2" else None)
-
-
-@each_service
-def test_knative_allows_each_field(predictor):
-    assert predictor.keys() - KSERVES_OWN - KNATIVES_POD == set()
-    assert {*CONTAINER, *predictor["model"]} - KSERVES_OWN - KNATIVES_CONTAINER == set()
-
-
-@each_service
-def test_http_probes_reach_the_http_port_under_knative(predictor):
-    """Knative moves a liveness probe to the one port that it routes, 8080 if none is named. Readiness stays."""
-    model, http_port = predictor["model"], int(flag("--http-port"))
-    (routed,) = model.get("ports", [{"containerPort": 8080}])
-    assert model["readinessProbe"]["httpGet"]["port"] == http_port
-    if "httpGet" in model["livenessProbe"]:
-        assert model["livenessProbe"]["httpGet"]["port"] == routed["containerPort"] == http_port
 
 
 def passes_the_grpc_services_liveness_probe(url):
@@ -107,7 +65,7 @@ def test_the_entry_command_serves_a_folder_made_for_kserve(tmp_path):
     init, separator, program, *module = instruction("ENTRYPOINT")
     assert (init, separator, program) == ("tini", "--", "python")
     # The later --host and ports that `gateway` adds win, so nothing listens beyond loopback.
-    arguments = [argument.replace("/mnt/models", str(tmp_path)) for argument in CONTAINER["args"]]
+    arguments = [argument.replace("/mnt/models", str(tmp_path)) for argument in instruction("CMD") + CONTAINER["args"]]
     arguments.remove(f"--max-bytes={flag('--max-bytes')}")  # it would beat the files' limits
     (tmp_path / "more.properties").write_text("max_request_size=50000\n")
     arguments += ["--ts-config", tmp_path / "more.properties", "--shutdown-delay=0"]

@@ -124,16 +124,15 @@ def test_a_workflow_runs_and_fails_as_with_no_envelope(ours, bare, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("envelope", "our_model", "verbs", "bodies"),
+    ("envelope", "verbs", "ours_like_it"),
     [
-        ("kserve", "stock", ["predict", "explain"], INSTANCES),
+        ("kserve", ["predict", "explain"], {"stock": INSTANCES}),
         # Unlike kserve, the stock json envelope decodes base64, as ours does by default.
-        ("json", "shows", ["predict"], INSTANCES[:2]),
-        ("json", "stock", ["predict"], INSTANCES[::2]),
+        ("json", ["predict"], {"shows": INSTANCES[:2], "stock": INSTANCES[::2]}),
     ],
 )
-def test_tfserving_is_a_drop_in_for_the_stock_envelopes(ours, envelope, our_model, verbs, bodies):
-    def answers(server, model):
+def test_tfserving_is_a_drop_in_for_the_stock_envelopes(ours, envelope, verbs, ours_like_it):
+    def answers(server, model, bodies):
         return [
             requests.post(f"{server.url}/v1/models/{model}:{verb}", json=body, timeout=20).json()
             for verb in verbs
@@ -141,6 +140,7 @@ def test_tfserving_is_a_drop_in_for_the_stock_envelopes(ours, envelope, our_mode
         ]
 
     with torchserve({"shows": SHOWS}, envelope) as stock:
-        expected = answers(stock, "shows")
-    assert answers(ours, our_model) == expected
-    assert all("predictions" in answer or "explanations" in answer for answer in expected)
+        for model, bodies in ours_like_it.items():
+            expected = answers(stock, "shows", bodies)
+            assert answers(ours, model, bodies) == expected
+            assert all("predictions" in answer or "explanations" in answer for answer in expected)

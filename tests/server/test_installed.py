@@ -8,9 +8,12 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import grpc
 import pytest
 import requests
 import ts
+from support.gateway import gateway
+from support.guarded import grpc_infer, grpc_request
 from support.manual import ROOT
 from support.rig import HANDLERS, torchserve
 from support.wire import data, entry
@@ -20,6 +23,7 @@ from handlers import build, demo
 pytestmark = pytest.mark.server
 
 HOOKS = "ts/torch_handler/request_envelope/"
+PIP = "-m", "pip", "-q", "--disable-pip-version-check"
 
 
 def test_the_demo(tmp_path, capsys):
@@ -35,9 +39,14 @@ def test_a_wheel_serves_and_leaves_torchserve_as_it_was(tmp_path):
     shutil.copytree(
         ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "model_store", "__pycache__")
     )
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
+    subprocess.run(
+        [sys.executable, *PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source], check=True
+    )
     (wheel,) = tmp_path.glob("*.whl")
-    added = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("ts/")}
+    shipped = set(zipfile.ZipFile(wheel).namelist())
+    package = {path.relative_to(source).as_posix() for path in (source / "envelopes").rglob("*") if path.is_file()}
+    assert package - shipped == set()
+    added = {name for name in shipped if name.startswith("ts/")}
     assert added == {f"{HOOKS}{name}.py" for name in ("oip", "tfserving", "sagemaker", "auto")}
 
     # A venv with its own copy of TorchServe, which borrows the other dependencies but not the checkout's .pth file.
@@ -53,9 +62,7 @@ def test_a_wheel_serves_and_leaves_torchserve_as_it_was(tmp_path):
         return {path: path.read_bytes() for path in (packages / "ts").rglob("*.py")}
 
     before = torchserves_files()
-    subprocess.run(
-        [python, "-m", "pip", "install", "-q", "--no-deps", "--ignore-installed", wheel], check=True, cwd=tmp_path
-    )
+    subprocess.run([python, *PIP, "install", "--no-deps", "--ignore-installed", wheel], check=True, cwd=tmp_path)
     located = subprocess.run(
         [python, "-c", "import envelopes; print(envelopes.__file__)"], capture_output=True, text=True, cwd=tmp_path
     )
@@ -64,5 +71,9 @@ def test_a_wheel_serves_and_leaves_torchserve_as_it_was(tmp_path):
         assert data(
             requests.post(f"{server.url}/v2/models/rows/infer", json={"inputs": [entry("x", [1])]}, timeout=20)
         ) == [1]
-    subprocess.run([python, "-m", "pip", "uninstall", "-q", "-y", "torchserve-envelopes"], check=True, cwd=tmp_path)
+        with gateway(server.log.parent / "store", command=(home / "bin" / "envelopes", "serve")) as running:
+            assert "swagger" in requests.get(f"{running.url}/docs", timeout=20).text
+            with grpc.insecure_channel(running.grpc) as channel:
+                assert grpc_infer(channel, grpc_request("x", "mine")).outputs[0].contents.bytes_contents == [b"mine"]
+    subprocess.run([python, *PIP, "uninstall", "-y", "torchserve-envelopes"], check=True, cwd=tmp_path)
     assert torchserves_files() == before

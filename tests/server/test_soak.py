@@ -3,6 +3,7 @@ import pytest
 from benchmarks.soak import soak
 
 
+@pytest.mark.slow
 @pytest.mark.server
 @pytest.mark.parametrize("route", ["direct", "native"])
 def test_a_short_soak(route):

@@ -11,6 +11,7 @@ import psutil
 import requests
 
 from support.rig import SCRIPTS, free_ports, stop, wait_for
+from support.warm import is_spare
 
 
 class Gateway(NamedTuple):
@@ -24,7 +25,7 @@ class Gateway(NamedTuple):
 
     def family(self):
         """Every process that the command has started."""
-        return psutil.Process(self.process.pid).children(recursive=True)
+        return [one for one in psutil.Process(self.process.pid).children(recursive=True) if not is_spare(one)]
 
     def engine(self):
         """The process whose children are the workers: the fork server, or TorchServe's frontend."""
@@ -70,11 +71,11 @@ def gateway(store, *flags, wait="/v2/health/ready", environment=None, command=(S
                 running.wait_for(wait)
             yield running
         finally:
+            family = running.family() if process.poll() is None else []
             process.terminate()
-            try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(10)
-            except subprocess.TimeoutExpired:
-                stop(process)
+            stop(process, family)
 
 
 class Hold:

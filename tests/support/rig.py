@@ -82,13 +82,16 @@ def wait_for(condition, seconds=60, explain=lambda: ""):
     raise TimeoutError(f"still waiting after {seconds} s\n{explain()}")
 
 
-def stop(process):
-    """Ends a process that we started, and all that it started."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-        for member in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+def stop(process, family=()):
+    """Ends a process that we started, and all that it started. `family` are those that it may have left as orphans."""
+    family = list(family)
+    if process.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(process.pid)
+            family = [parent, *parent.children(recursive=True), *family]
+    for member in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
     process.wait()
 
 

@@ -102,6 +102,17 @@ def _receive(link):
     return json.loads(message or "null"), descriptors
 
 
+def _is_command(command):
+    return command[0] in _COMMANDS or command[:3] == [sys.executable, "-m", "envelopes._cli.container"]
+
+
+def _spares_for(command):
+    """One for the fork server or the trial process, and both where `serve` packs a file first."""
+    if command[1:2] == ["serve"]:
+        return 1 if {"--model-store", "--drop-in", "--attach"} & set(command) else 2
+    return int(command[1:2] in (["pack"], ["-m"]))
+
+
 def _link():
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
@@ -129,12 +140,12 @@ class Templates:
 
     def close(self):
         subprocess.Popen._execute_child = _execute_child
-        for _, process in self._running.values():
-            process.communicate()
+        while self._running:
+            self._running.popitem()[1][1].communicate()
         self._folder.cleanup()
 
     def _start(self, launch, descriptors):
-        if launch["command"][0] not in _COMMANDS or launch["variables"].keys() & COLD:
+        if not _is_command(launch["command"]) or launch["variables"].keys() & COLD:
             return None
         prctl = ctypes.CDLL(None).prctl
         with self._adopting, _link() as link:
@@ -167,6 +178,12 @@ class Templates:
                 )
             self._running[self.libraries] = address, process
         return self._running[self.libraries][0]
+
+
+def is_spare(process):
+    """Of a psutil process: whether it is one of the rig's, which the program has not used."""
+    with contextlib.suppress(Exception):  # it has ended
+        return process.cmdline()[0].strip() == "spare"
 
 
 # In the stand-in, which TorchServe takes for Python.
@@ -257,8 +274,8 @@ def _become(launch, descriptors, python):
         sys.modules["torch"].default_generator.seed()
         importlib.import_module("numpy.random").seed()
         _open_streams(is_unbuffered="-u" in command[1:2] or bool(variables.get("PYTHONUNBUFFERED")))
-        if command[0] in _COMMANDS:
-            _warm_children(python, has_spare=command[1:2] in (["serve"], ["pack"]))
+        if _is_command(command):
+            _warm_children(python, spares=_spares_for(command))
         _run(command, entries)
         status = 0
     except SystemExit as stop:
@@ -323,24 +340,25 @@ def _run(command, import_path):
         runpy.run_path(arguments[0], run_name="__main__")
 
 
-def _warm_children(python, has_spare):
-    """The spare is forked now, while this process has no threads and no state of its own. It serves once."""
-    spares = []
-    if has_spare:
+def _warm_children(python, spares):
+    """Spares are forked now, while this process has no threads and no state of its own. Each serves once."""
+    waiting = []
+    for _ in range(spares):
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         if not (pid := os.fork()):
-            ours.close()
+            for link in (ours, *(link for _, link in waiting)):
+                link.close()
             _be_spare(theirs, python)
         theirs.close()
-        spares.append((pid, ours))
+        waiting.append((pid, ours))
 
     def start(launch, descriptors):
         command = launch["command"]
         if "org.pytorch.serve.ModelServer" in command:
             command[command.index("--python") + 1] = python
             command[1:1] = _QUICK_JVM
-        elif spares and command[0] == sys.executable and re.match(r"(-u )?-m envelopes\.", " ".join(command[1:])):
-            pid, link = spares.pop()
+        elif waiting and command[0] == sys.executable and re.match(r"(-u )?-m envelopes\.", " ".join(command[1:])):
+            pid, link = waiting.pop()
             with link:
                 _send(link, launch, descriptors)
             return pid
