@@ -88,8 +88,8 @@ class Catalogue:
     def why_not_ready(self) -> str | None:
         """The server waits for the models that it started with, and for any that has served and lost its workers.
 
-        A model that is added later, or scaled to zero on purpose, takes nothing away. But a server that had no model
-        becomes ready only when one can answer.
+        A model that is added later, is scaled to zero on purpose, or fails to load on demand, takes nothing away. But
+        a server that had no model becomes ready only when one can answer.
         """
         servables = self.servables()
         if self.trouble or (self.needs_a_model and not servables):
@@ -98,5 +98,6 @@ class Catalogue:
         waiting = sorted((one for one in servables if not one.is_ready), key=lambda one: one.is_switched_off)
         if self._has_been_ready or not self.needs_a_model or len(waiting) < len(servables):
             waiting = [one for one in waiting if (one.is_required or one.has_loaded) and not one.is_switched_off]
+            waiting = [one for one in waiting if not (one.is_shadow or (one.is_on_demand and one.load_error))]
         self._has_been_ready |= not waiting
         return str(waiting[0].unavailable()) if waiting else None

@@ -42,6 +42,12 @@ class ModelSettings(NamedTuple):
     client_timeout: int = 0  # milliseconds; 0 is none
 
 
+class Scaling(NamedTuple):
+    autoscale: bool = False
+    on_demand: bool = False
+    idle_seconds: float = 300
+
+
 class ModelPlan(NamedTuple):
     """`name` is the archive's own, unless a snapshot or a management call gives another."""
 
@@ -71,6 +77,15 @@ def plan_for(archive: Archive, properties: Mapping[str, str], name: str = "", **
                 say(f"{archive.path}: as on TorchServe, any model-config.yaml resets {key} to 120; set it there.")
     values.update(_archive_settings(archive))
     return ModelPlan(archive, name, ModelSettings(**{**values, **overrides}))
+
+
+def why_java_is_needed(archive: Archive) -> str:
+    """Words that follow the archive's name; none if it runs natively."""
+    if str(archive.manifest.get("runtime", "")).upper() == "LSP":
+        return "uses the C++ runtime"
+    if archive.config.get("torchrun") or str(archive.config.get("parallelType") or "none").lower() != "none":
+        return "runs on several processes (torchrun, parallelType)"
+    return ""
 
 
 def whole_property(properties: Mapping[str, str], key: str) -> int | None:

@@ -8,15 +8,13 @@ import time
 from typing import NamedTuple
 
 from envelopes._engine.console import say
-from envelopes._engine.errors import UNAVAILABLE, Refusal
+from envelopes._engine.errors import UNAVAILABLE, Refusal, error_summary
 from envelopes._engine.plan import ModelPlan, ModelSettings
 from envelopes._schema.schema import Schema
 from envelopes._tensors.errors import quote
 
 RESTART_SECONDS = 30  # for this long after a model loses its last worker, requests queue for the next
 NO_ERROR = "Its worker ended without an error: it crashed, exited, ran out of memory or passed its startupTimeout."
-
-_LONGEST_SUMMARY = 300
 
 
 class WorkerState(NamedTuple):
@@ -36,11 +34,16 @@ class Servable:
         self.is_workflow = is_workflow
         self.settings = plan.settings if plan else ModelSettings()
         self.schema: Schema | None = Schema() if is_workflow else None
+        self.has_sequences = plan is not None and plan.archive.config.get("sequenceBatching") is True
+        self.reads_protobuf = False  # its workers take a gRPC message as it came
         self.workers: list[WorkerState] = []
         self.is_ready = False
         self.has_loaded = False
         self.is_required = False  # the server is not ready until it has loaded
         self.load_error = ""  # why the last try failed, until one succeeds
+        self.is_on_demand = False  # with no worker it is ready all the same, and a request wakes it
+        self.is_shadow = False  # no caller waits for it, so neither does the server
+        self.load_seconds: float | None = None  # that its last worker took
         self.restarts = 0
         self._lost_worker_at = -math.inf
 
@@ -70,6 +73,9 @@ class Servable:
             self._lost_worker_at = time.monotonic()
         self.is_ready = is_ready
 
+    def set_asleep(self) -> None:
+        self.is_ready, self.load_error = True, ""
+
     def report_failed_load(self, error: str) -> None:
         """Loads are tried again and again, so an error is shown only when it changes."""
         if error != self.load_error:
@@ -88,9 +94,3 @@ class Servable:
 
     def __str__(self) -> str:
         return f"model {quote(self.name)} version {quote(self.version)}"
-
-
-def error_summary(error: str) -> str:
-    """The exception at the end of a traceback, or the start of any other text."""
-    after_frames = error.rpartition('\n  File "')[2].split("\n")[1:] if '\n  File "' in error else [error]
-    return " ".join(" ".join(line for line in after_frames if not line.startswith("    ")).split())[:_LONGEST_SUMMARY]

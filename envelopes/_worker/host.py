@@ -89,6 +89,8 @@ class Host:
                 is_last = context.stopping_criteria[position](result) if context.stopping_criteria else None
                 if is_last is not None:
                     call.add_response_property(STREAM_HEADER, "false" if is_last else "true")
+                elif call.get_response_headers().get(STREAM_HEADER) == "true":  # from a chunk that it sent itself
+                    call.add_response_property(STREAM_HEADER, "false")
                 if call.reply is None:
                     frontend.send_reply(call, call.handlers_own(serialised(result)))
             except Exception as error:

@@ -10,7 +10,7 @@ from support.rig import HANDLERS, SCRIPTS, archive, run_archiver
 from envelopes._archive import kserve_layout, read_archive, version_order
 from envelopes._engine import console
 from envelopes._engine.errors import LaunchError
-from envelopes._engine.native.gpus import Gpus
+from envelopes._engine.native.pool import Gpus
 from envelopes._engine.plan import plan_for
 from envelopes._engine.torchserve import configuration
 from envelopes._engine.torchserve.java import find_java

@@ -196,16 +196,17 @@ def test_large_bodies_in_one_batch_each_arrive_whole(served):
     assert orders(served, "batched", *texts) == texts
 
 
-def test_a_stream_waits_for_its_reader_and_stops_when_that_leaves(served, calls):
+def test_a_row_handlers_stream_waits_for_its_reader_and_runs_to_its_end_when_that_leaves(served, calls):
     def chunks_sent():
         return int(calls.with_suffix(".chunks").read_text() or 0) if calls.with_suffix(".chunks").exists() else 0
 
     before = order(served, "single", "pid").text
-    with opened(served, "single", "flood100000"):
+    with opened(served, "single", "flood600"):
         wait_for(lambda: chunks_sent() > 60)
-        time.sleep(1)
-    assert (order(served, "single", "pid").text, chunks_sent() < 1000) == (before, True)
-    assert len(order(served, "single", "flood300").content) == 300 * (1 << 16) + len("flood300")
+        time.sleep(0.5)
+        assert chunks_sent() < 600
+    assert (order(served, "single", "pid").text, chunks_sent()) == (before, 600)
+    assert len(order(served, "single", "flood150").content) == 150 * (1 << 16) + len("flood150")
 
 
 def test_a_caller_who_leaves_a_shared_stream_costs_the_others_nothing(served):
@@ -217,15 +218,16 @@ def test_a_caller_who_leaves_a_shared_stream_costs_the_others_nothing(served):
 
 
 def test_an_unread_stream_of_an_async_row_handler_is_given_up_and_blocks_no_other_call(served, calls):
-    with opened(served, "async", "flood100000") as deaf:
+    with opened(served, "async", "flood1500") as deaf:
         assert deaf.recv(12) == b"HTTP/1.1 200"
         assert order(served, "async", "sleep0.1").text == "sleep0.1"
         assert b"read too slowly" in deaf.makefile("rb").read()[-200:]
 
 
+@pytest.mark.slow
 def test_a_grpc_caller_who_stops_reading_does_not_keep_the_worker(served):
     request = service_pb2.ModelInferRequest(model_name="single")
-    request.inputs.add(name="x", datatype="BYTES", shape=[1]).contents.bytes_contents.append(b"flood100000")
+    request.inputs.add(name="x", datatype="BYTES", shape=[1]).contents.bytes_contents.append(b"flood1000")
     with grpc.insecure_channel(served.grpc) as channel:
         responses = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]), timeout=120)
         next(responses)
@@ -303,6 +305,7 @@ def wheel(folder, name, source):
     return path
 
 
+@pytest.mark.slow
 def test_each_model_has_its_own_requirements_and_modules(tmp_path):
     """`pickletools` is loaded by torch, and so is in every forked process already."""
     store = tmp_path / "store"

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from envelopes._archive import Unpacked
 from envelopes._engine.console import say
+from envelopes._engine.errors import LoadFailed
 from envelopes._engine.native.protocol import Launch
-from envelopes._engine.native.worker import LoadFailed
 from envelopes._engine.plan import ModelPlan, is_true
 from envelopes._tensors.errors import ConfigError
 
@@ -29,12 +29,12 @@ _TOUCH_SECONDS = 3600
 class Installation:
     """Workers start from the files that were read as this model, whatever becomes of the archive in the store.
 
-    So it is unpacked at once, even if no worker is wanted yet. Cleaners of the temporary folder remove old files, and a
-    handler that lacks one may answer wrongly rather than fail. So the files are kept young, and any that is gone is put
-    back before a worker starts.
+    So it is unpacked at once, even if no worker is wanted yet; on demand, a changed archive fails its first load
+    instead. Cleaners of the temporary folder remove old files, and a handler that lacks one may answer wrongly rather
+    than fail. So the files are kept young, and any that is gone is put back before a worker starts.
     """
 
-    def __init__(self, home: Path, plan: ModelPlan, properties: Mapping[str, str]) -> None:
+    def __init__(self, home: Path, plan: ModelPlan, properties: Mapping[str, str], on_demand: bool) -> None:
         self._archive, self._copies_folder = plan.archive, plan.copies_folder
         self._properties, self._home = properties, home
         self._root = home / "models" / uuid.uuid4().hex
@@ -45,7 +45,8 @@ class Installation:
         self._writing = threading.Lock()
         self._is_removed = False
         self._loop = asyncio.get_running_loop()
-        self._loop.run_in_executor(None, self._unpack)
+        if not on_demand:
+            self._loop.run_in_executor(None, self._unpack)
         self._timer = self._loop.call_later(_TOUCH_SECONDS, self._keep_young)
 
     async def launch(self) -> Launch:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections import deque
-from typing import Any, Callable
+from collections.abc import Sequence
+from typing import Any, Callable, Protocol
 
 from envelopes._engine.engine import Outcome, Stream
 from envelopes._engine.errors import Refusal
-from envelopes._engine.native.board import CALLER_LEFT, GO_ON, HOLD_STREAM, TAKEN, Board
+from envelopes._engine.native.protocol import CALLER_LEFT, GO_ON, HOLD_STREAM, TAKEN, Board
 from envelopes._protocols.call import Call
 from envelopes._tensors.messages import Reply
 
@@ -21,31 +21,42 @@ _MOST_BYTES_EVER_UNREAD = 64 << 20
 _CHUNK_OVERHEAD = 64
 
 
-class QueuedJob(asyncio.Future[Outcome]):
+class Queue(Protocol):
+    """What jobs and workers ask of their model's scheduler."""
+
+    workers_pause: bool
+
+    def dispatch(self) -> None: ...
+
+    def withdraw(self, job: Job) -> None: ...
+
+    def requeue(self, jobs: Sequence[Job]) -> None: ...
+
+
+class Job(asyncio.Future[Outcome]):
     """It is its own future, so that its caller's leaving reaches the queue with no task or callback between."""
 
-    isolation = SHARED
+    call: Call  # its scheduler sets these four, which is quicker than a constructor in Python
+    queue: Queue
+    isolation: int
+    arrived: float
+
     is_over = False  # answered, failed or abandoned
     board: Board | None = None  # while a worker has it
     slot = -1
     stream: _JobStream | None = None
     expiry: asyncio.TimerHandle | None = None
 
-    def __init__(self, call: Call, on_cancel: Callable[[QueuedJob], None]) -> None:
-        asyncio.Future.__init__(self)
-        self.call = call
-        self.arrived = time.monotonic()
-        self._on_cancel = on_cancel
-
     def cancel(self, msg: Any = None) -> bool:
         """Also when it is done: a task that is cancelled before it wakes would never close its stream."""
-        self.abandon()
-        self._on_cancel(self)
+        if not self.is_over:
+            self.abandon()
+            self.queue.withdraw(self)
         return super().cancel(msg)
 
     @property
     def has_reached_handler(self) -> bool:
-        return self.board is not None and self.board.stages[self.slot] > TAKEN
+        return self.stream is not None or (self.board is not None and self.board.stages[self.slot] > TAKEN)
 
     def answer(self, reply: Reply) -> None:
         self._end()

@@ -3,112 +3,149 @@
 from __future__ import annotations
 
 import asyncio
+import codecs
 import contextlib
+import marshal
+import math
 import os
 import signal
 import socket
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Callable, NamedTuple
 
+from envelopes._engine.console import say
 from envelopes._engine.engine import log_failure
-from envelopes._engine.errors import Refusal, too_large, worker_died
-from envelopes._engine.native.board import CANCEL, GO_ON, IN_CALL, UNSEEN, Board, Lane, new_board_file
-from envelopes._engine.native.job import OWN_BATCH, OWN_WORKER, QueuedJob
-from envelopes._engine.native.link import Link, Output
+from envelopes._engine.environment import IMPORT_CHATTER
+from envelopes._engine.errors import LoadFailed, Refusal, too_large, worker_died
+from envelopes._engine.native.fork_server import ForkServer, Process
+from envelopes._engine.native.job import OWN_BATCH, OWN_WORKER, Job, Queue
 from envelopes._engine.native.protocol import (
     BATCH_DONE,
+    CANCEL,
     CHUNK,
+    GO_ON,
+    IN_CALL,
+    LENGTH,
     LOAD_FAILED,
     LOADED,
     METRIC,
+    PASSING_RATIO,
+    PAUSED,
     POISONED_STATUS,
     REPLY,
+    UNSEEN,
+    WORN_OUT,
+    Board,
+    Lane,
     Launch,
     LoadOrder,
     entry_of,
+    framed,
+    new_board_file,
 )
-from envelopes._engine.native.starter import Process, Starter
 from envelopes._protocols.call import DESCRIBE
 from envelopes._tensors.messages import JSON_HEADERS, Reply
 
+CHECK_SECONDS = 0.1
+
 _LARGEST_BODY_IN_MESSAGE = 32 << 10
 _SOCKET_BUFFER_BYTES = 4 << 20
-_WATCH_SECONDS = 0.1
+_LONGEST_LINE = 1 << 16
 _LAST_WORDS_SECONDS = 1
-
-
-class Scheduler(Protocol):
-    def dispatch(self) -> None:
-        """The worker can take more."""
-
-    def requeue(self, jobs: Sequence[QueuedJob]) -> None: ...
-
-    def on_metric(self, line: str) -> None: ...
+_EXIT_SECONDS = 5  # for a handler's atexit
+_SIGNAL_SPREAD_SECONDS = 0.5  # in which a service manager gets round to every process
+_STOP_SECONDS = 60  # after which a server that was signalled is taken to be staying
 
 
 class Rules(NamedTuple):
+    label: str
+    startup_timeout: int
     response_timeout: int
     is_async: bool
     retries_alone: bool
     max_reply_bytes: int
-
-
-class _Batch(NamedTuple):
-    slots: list[int]
-    lane: Lane | None
-
-
-class LoadFailed(Exception):
-    """The text is the worker's traceback, or says how it ended."""
+    on_metric: Callable[[str], None]
 
 
 class Worker:
-    def __init__(self, starter: Starter, order: LoadOrder, rules: Rules, scheduler: Scheduler) -> None:
-        self.batches: dict[int, _Batch] = {}  # in the order in which they were sent
+    def __init__(self, fork_server: ForkServer, order: LoadOrder, rules: Rules, scheduler: Queue) -> None:
+        self.batches: dict[int, tuple[list[int], Lane | None, int]] = {}  # slots, lane and size, as they were sent
         self.free_slots = list(range(order.slots))
-        self.idle_since = 0.0
+        self.is_alive = False  # from its load until it is known to be ending
         self.is_reserved = False  # for a job that must have the worker to itself
+        self.idle_since = 0.0
+        self.activity = 0.0  # how much of the last half second it was at work
         self.pid: int | None = None
-        self._starter, self._order, self._rules, self._scheduler = starter, order, rules, scheduler
+        self._fork_server, self._order, self._rules, self._scheduler = fork_server, order, rules, scheduler
         self._loop = asyncio.get_running_loop()
-        self._link = Link(self._on_events)
+        self._link = _Link(self._on_events, self._on_close)
         self._process: Process | None = None
         self._board: Board
-        self._jobs: dict[int, QueuedJob] = {}  # by slot
+        self._jobs: dict[int, Job] = {}  # by slot
         self._batch_number = 0
-        self._loaded: asyncio.Future[tuple[int, Any]] = self._loop.create_future()
-        self._busy_since = 0.0
-        self._watch: asyncio.TimerHandle | None = None
+        self._given_up: set[int] = set()  # batches in which an async call has timed out, and may run on for ever
+        self._paused: set[int] = set()  # batches that run in slices
+        self._loaded: asyncio.Future[tuple[Any, ...]] = self._loop.create_future()
+        self._must_go: asyncio.Future[str] = self._loop.create_future()
+        self._busy_since = self._signalled_at = math.inf
         self._has_timed_out = False
 
-    async def load(self, launch: Launch, label: str, seconds: int) -> bytes | None:
-        """Returns the model's schema."""
-        await self._spawn(label)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._jobs)
+
+    @property
+    def is_free(self) -> bool:
+        """Calls that were given up may never end, and do not count."""
+        return len(self.batches) == len(self._given_up)
+
+    def room_in_pause(self) -> int:
+        """A batch below this size would be served in the worker's next pause."""
+        if not self._paused or self.is_reserved or not self.is_alive:
+            return 0
+        room = min(self.batches[number][2] for number in self._paused) // PASSING_RATIO
+        return 0 if any(size < room for _, _, size in self.batches.values()) else room
+
+    def reluctance(self) -> tuple[bool, bool, int, float]:
+        """The worker with the least gets the next batch."""
+        return not self.is_alive, self.is_reserved, len(self.batches), self.idle_since
+
+    async def load(self, launch: Launch, threads: int) -> tuple[bytes | None, bool]:
+        """Returns the model's schema, and whether it reads protobuf."""
+        await self._spawn(threads)
         assert self._process is not None
         self._link.send(tuple(launch))
         self._link.send(tuple(self._order))
+        self._busy_since = time.monotonic()
         endings: list[asyncio.Future[Any]] = [self._loaded, self._link.closed, self._process.status]
-        if not (await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0]:
-            raise LoadFailed(f"Its worker had not loaded it after its startupTimeout of {seconds} s.")
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         how = "" if self._loaded.done() else await self.ending()
         if not self._loaded.done():
             raise LoadFailed(f"Its worker ended without an error: it {how}.")
-        kind, value = self._loaded.result()
+        kind, value, *reads_protobuf = self._loaded.result()
         if kind == LOAD_FAILED:
             raise LoadFailed(value)
-        self.idle_since = time.monotonic()
+        self.is_alive, self.idle_since = not self._link.closed.done(), time.monotonic()
         if value is None:  # nothing says that a handler with no envelope of ours may be run twice
             self._rules = self._rules._replace(retries_alone=False)
-        return None if value is None else bytes(value)
+        return value, any(reads_protobuf)
+
+    async def trouble(self) -> str:
+        """Returns when the worker has ended or, still alive, must be replaced. The text says why."""
+        assert self._process is not None
+        endings: list[asyncio.Future[Any]] = [self._must_go, self._link.closed, self._process.status]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        return self._must_go.result() if self._must_go.done() and self.is_alive else await self.ending()
 
     async def ending(self) -> str:
         """Returns when the worker has ended and its last events are read. The text says how it ended."""
         assert self._process is not None
         endings: list[asyncio.Future[Any]] = [self._link.closed, self._process.status]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        self.is_alive = False
         await asyncio.wait(endings, timeout=_LAST_WORDS_SECONDS)
-        self.kill()
+        self._kill()
         status = await asyncio.shield(self._process.status)
         if self._has_timed_out:
             return f"ran past its responseTimeout of {self._rules.response_timeout} s"
@@ -118,50 +155,72 @@ class Worker:
             return "was killed, perhaps for want of memory"
         return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
 
-    @property
-    def is_alive(self) -> bool:
-        return not (self._has_timed_out or self._link.closed.done())
-
-    def kill(self) -> None:
-        if self._process is not None:
-            self._starter.kill(self._process)
-
-    def close(self, refusal: Refusal) -> None:
-        self.kill()
+    async def stop(self, refusal: Callable[[], Refusal]) -> None:
+        """The end of its socket asks a worker to exit. One that is loading or at work is killed."""
+        can_exit = self._loaded.done() and not self.is_busy
+        self.is_alive = False
         self._link.close()
-        if self._watch is not None:
-            self._watch.cancel()
         for job in self._take_jobs(list(self._jobs)):
-            job.fail(refusal)
+            job.fail(refusal())
         self.batches.clear()
+        self._paused.clear()
+        self._given_up.clear()
+        if self._process is not None:
+            await asyncio.wait([self._process.status], timeout=_EXIT_SECONDS * can_exit)
+            self._kill()
         self.__dict__.pop("_board", None)  # which unmaps it, with no wait for the collector
 
-    def send(self, jobs: Sequence[QueuedJob]) -> None:
-        board, lane, slots, entries = self._board, None, [], []
-        for job in jobs:
-            slot = self.free_slots.pop()
-            slots.append(slot)
-            board.stages[slot], board.wishes[slot] = UNSEEN, GO_ON
-            self._jobs[slot], job.board, job.slot = job, board, slot
-            call = job.call
-            body: Any = None
-            if call.size > _LARGEST_BODY_IN_MESSAGE and (lane := lane or board.take_lane()):
-                body = lane.write(call.body, call.size)
-            if body is None:
-                body = b"".join(call.body)
-            entries.append(entry_of(slot, call, body))
+    def send(self, jobs: Sequence[Job]) -> None:
+        board, held, free_slots = self._board, self._jobs, self.free_slots
+        stages, wishes, lane, size, entries = board.stages, board.wishes, None, 0, []
+        if not held:
+            self.is_reserved = jobs[0].isolation == OWN_WORKER
         if not self.batches:
             self._busy_since = time.monotonic()
-            self.is_reserved = jobs[0].isolation == OWN_WORKER
-            self._watch = self._watch or self._loop.call_later(_WATCH_SECONDS, self._check_time)
-        self._batch_number += 1
-        self.batches[self._batch_number] = _Batch(slots, lane)
-        self._link.send((self._batch_number, entries))
+        slots = free_slots[-len(jobs) :]
+        del free_slots[-len(jobs) :]
+        for slot, job in zip(slots, jobs):
+            stages[slot], wishes[slot] = UNSEEN, GO_ON
+            held[slot], job.board, job.slot = job, board, slot
+            call = job.call
+            body: Any = None
+            size += call.size
+            if call.size > _LARGEST_BODY_IN_MESSAGE and (lane := lane or board.take_lane()):
+                body = lane.write(call.body, call.size)
+            if body is None and job.stream is None:  # a request that continues has none
+                body = b"".join(call.body)
+            entries.append(entry_of(slot, call, body))
+        self._batch_number = number = self._batch_number + 1
+        self.batches[number] = slots, lane, size
+        self._link.send((number, size, entries))
 
     def count_waiting(self) -> int:
         """The jobs that were sent ahead, behind the batch that is running."""
         ahead = [] if self._rules.is_async else list(self.batches.values())[1:]
-        return sum(slot in self._jobs and not self._jobs[slot].is_over for batch in ahead for slot in batch.slots)
+        return sum(slot in self._jobs and not self._jobs[slot].is_over for slots, _, _ in ahead for slot in slots)
+
+    def check(self, now: float, awake_since: float, threads: int) -> None:
+        """Time before `awake_since`, when the server came out of a pause, counts against no worker."""
+        self.activity += (self.is_busy - self.activity) / 5
+        rules, since = self._rules, max(self._busy_since, awake_since)
+        if not self._loaded.done() and now - since > rules.startup_timeout:
+            message = f"Its worker had not loaded it after its startupTimeout of {rules.startup_timeout} s."
+            self._loaded.set_result((LOAD_FAILED, message))
+            self._kill()
+        if not self.is_alive:
+            return
+        board = self._board
+        board.threads[0] = threads
+        if board.signals[0]:
+            self._heed_signal(now)
+        overdue = now - rules.response_timeout
+        if not self.batches or since >= overdue:
+            return
+        if board.heartbeat[0] < overdue:
+            self._has_timed_out, self.is_alive = True, False
+            self._kill()
+        elif rules.is_async and board.heartbeat[0] > now - 3 * CHECK_SECONDS:  # its event loop runs, so it is spared
+            self._give_up_calls(overdue)
 
     def assign_blame(self, how: str) -> bool:
         """After a death, fails the culprit and sends the others back to the queue. False if it died at no work."""
@@ -176,11 +235,12 @@ class Worker:
         self._scheduler.requeue([*self._retried(suspects, OWN_WORKER, message), *bystanders])
         return bool(suspects)
 
-    async def _spawn(self, label: str) -> None:
+    async def _spawn(self, threads: int) -> None:
         with contextlib.ExitStack() as theirs:
             board_file = new_board_file(self._order.slots)
             theirs.callback(os.close, board_file)
             self._board = Board(board_file, self._order.slots)
+            self._board.threads[0] = threads
             ends = socket.socketpair()
             theirs.enter_context(ends[1])
             for end in ends:
@@ -189,8 +249,10 @@ class Worker:
             await self._loop.create_unix_connection(lambda: self._link, sock=ends[0])
             reading, writing = os.pipe()
             theirs.callback(os.close, writing)
-            await self._loop.connect_read_pipe(lambda: Output(label, self._order.verbose), os.fdopen(reading, "rb", 0))
-            self._process = await self._starter.start([ends[1].fileno(), writing, board_file])
+            await self._loop.connect_read_pipe(
+                lambda: _Output(self._rules.label, self._order.verbose), os.fdopen(reading, "rb", 0)
+            )
+            self._process = await self._fork_server.start([ends[1].fileno(), writing, board_file])
         self.pid = self._process.pid.result()
 
     def _on_events(self, events: list[Any]) -> None:
@@ -201,8 +263,8 @@ class Worker:
                 _, slot, status, headers, body, began, seconds, call_size = event
                 job = jobs.pop(slot, None)
                 if job is not None and not job.is_over:
-                    if began:
-                        call = job.call
+                    call = job.call
+                    if began and call.queue_seconds is None:
                         call.queue_seconds, call.handler_seconds = began - job.arrived, seconds
                         call.handler_began, call.batch_size = began, call_size
                     if len(body) > self._rules.max_reply_bytes and status < 400 and job.call.verb != DESCRIBE:
@@ -216,46 +278,72 @@ class Worker:
                 _, slot, status, headers, body = event
                 if slot in jobs and not jobs[slot].is_over:
                     jobs[slot].add_chunk(Reply(body, headers, status))
+            elif kind == PAUSED:
+                self._paused.add(event[1])
+                is_free = self._scheduler.workers_pause = True
+            elif kind == WORN_OUT:
+                self._ask_to_go("has threads that are stuck past its responseTimeout")
             elif kind == METRIC:
-                self._scheduler.on_metric(event[1])
-            elif kind in (LOADED, LOAD_FAILED):
+                self._rules.on_metric(event[1])
+            elif kind in (LOADED, LOAD_FAILED) and not self._loaded.done():
                 self._loaded.set_result(event)
         if is_free:
             self._scheduler.dispatch()
 
     def _end_batch(self, number: int) -> None:
-        slots, lane = self.batches.pop(number)
+        slots, lane, _ = self.batches.pop(number)
         if unanswered := self._jobs.keys() & slots:  # mostly callers who had left
             for job in self._take_jobs(list(unanswered)):
                 job.fail(Refusal(500, "the model's handler ended with no answer", "InternalServerException"))
         self.free_slots += slots
+        self._given_up.discard(number)
+        self._paused.discard(number)
         if lane is not None:
             self._board.free_lane(lane)
         if not self.batches:
-            self.idle_since, self.is_reserved = time.monotonic(), False
+            self.idle_since = time.monotonic()
+        if not self._jobs:
+            self.is_reserved = False
 
-    def _check_time(self) -> None:
-        self._watch = None
-        if not self.batches:
-            return
-        board, timeout = self._board, self._rules.response_timeout
-        overdue = time.monotonic() - timeout
-        if max(board.heartbeat[0], self._busy_since) < overdue:
-            self._has_timed_out = True
-            self.kill()
-            return
-        self._watch = self._loop.call_later(_WATCH_SECONDS, self._check_time)
-        # An async worker that still runs its event loop needs no killing: one call can be cancelled.
-        if self._rules.is_async and board.heartbeat[0] > time.monotonic() - 3 * _WATCH_SECONDS:
-            for batch in list(self.batches.values()):
-                running = [slot for slot in batch.slots if slot in self._jobs and board.stages[slot] == IN_CALL]
-                if running and max(board.call_began[slot] for slot in running) < overdue:
-                    jobs = self._retried(running, OWN_BATCH, f"the model ran past its responseTimeout of {timeout} s")
-                    for slot in running:
-                        board.wishes[slot] = CANCEL
-                    self._scheduler.requeue(jobs)
+    def _on_close(self) -> None:
+        self.is_alive = False
 
-    def _retried(self, slots: list[int], isolation: int, message: str) -> list[QueuedJob]:
+    def _kill(self) -> None:
+        if self._process is not None:
+            self._fork_server.kill(self._process)
+
+    def _ask_to_go(self, why: str) -> None:
+        if not self._must_go.done():
+            self._must_go.set_result(why)
+
+    def _heed_signal(self, now: float) -> None:
+        """A signal to this worker alone replaces it. If the fork server got one too, the whole server is draining."""
+        self._signalled_at = min(self._signalled_at, now)
+        if now - self._fork_server.signalled_at < _STOP_SECONDS:
+            self._board.signals[0], self._signalled_at = 0, math.inf
+        elif now - self._signalled_at > _SIGNAL_SPREAD_SECONDS:
+            self._ask_to_go("was told to stop")
+
+    def _give_up_calls(self, overdue: float) -> None:
+        """A row handler's call is not cancelled, so its batch keeps its slots. Too many such end the worker."""
+        board, message = self._board, f"the model ran past its responseTimeout of {self._rules.response_timeout} s"
+        for number, (slots, _, _) in list(self.batches.items()):
+            calls: dict[float, list[int]] = {}
+            for slot in slots:
+                if slot in self._jobs and board.stages[slot] == IN_CALL and board.call_began[slot] < overdue:
+                    calls.setdefault(board.call_began[slot], []).append(slot)
+            for call in calls.values():
+                jobs = self._retried(call, OWN_BATCH, message)
+                for slot in call:
+                    board.wishes[slot] = CANCEL
+                self._given_up.add(number)
+                self.is_reserved &= self.is_busy
+                self._scheduler.requeue(jobs)
+        lost_slots = sum(len(self.batches[number][0]) for number in self._given_up)
+        if 2 * lost_slots > self._order.slots:
+            self._ask_to_go("is full of calls that ran past their responseTimeout")
+
+    def _retried(self, slots: list[int], isolation: int, message: str) -> list[Job]:
         """Of the requests that were running, those that get another try. One that ran alone is the culprit."""
         retried = []
         for job in self._take_jobs(slots):
@@ -267,8 +355,75 @@ class Worker:
                 job.fail(worker_died(message))
         return retried
 
-    def _take_jobs(self, slots: list[int]) -> list[QueuedJob]:
+    def _take_jobs(self, slots: list[int]) -> list[Job]:
         jobs = [self._jobs.pop(slot) for slot in slots]
         for job in jobs:
             job.board = None
         return [job for job in jobs if not job.is_over]
+
+
+class _Link(asyncio.Protocol):
+    def __init__(self, on_events: Callable[[list[Any]], None], on_close: Callable[[], None]) -> None:
+        self._on_close = on_close
+        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._on_events = on_events
+        self._transport: Any = None
+        self._parts: list[bytes] = []
+        self._size = 0
+        self._wanted = LENGTH.size
+
+    def send(self, message: Any) -> None:
+        if not self._transport.is_closing():
+            self._transport.writelines(framed(message))
+
+    def close(self) -> None:
+        if self._transport is not None:
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        if not self._size and len(data) > LENGTH.size and len(data) == LENGTH.size + LENGTH.unpack_from(data)[0]:
+            self._on_events(marshal.loads(memoryview(data)[LENGTH.size :]))
+            return
+        self._parts.append(data)
+        self._size += len(data)
+        if self._size < self._wanted:
+            return
+        rest = memoryview(b"".join(self._parts))
+        frames = []
+        while len(rest) >= (wanted := LENGTH.size) and len(rest) >= (wanted := wanted + LENGTH.unpack_from(rest)[0]):
+            frames.append(marshal.loads(rest[LENGTH.size : wanted]))
+            rest = rest[wanted:]
+        self._parts, self._size, self._wanted = [bytes(rest)] if rest else [], len(rest), wanted
+        for events in frames:
+            self._on_events(events)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._on_close()
+        if not self.closed.done():
+            self.closed.set_result(None)
+
+
+class _Output(asyncio.Protocol):
+    """Prints what a worker prints, under its model's name. It is only ever text: nothing is concluded from it."""
+
+    def __init__(self, label: str, verbose: bool) -> None:
+        self._label = label
+        self._verbose = verbose
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = ""
+
+    def data_received(self, data: bytes) -> None:
+        *lines, self._unfinished = (self._unfinished + self._decoder.decode(data)).replace("\r", "\n").split("\n")
+        if len(self._unfinished) > _LONGEST_LINE:
+            lines.append(self._unfinished)
+            self._unfinished = ""
+        shown = [f"[{self._label}] {line}" for line in lines if self._verbose or not IMPORT_CHATTER.match(line)]
+        if shown:
+            say("\n".join(shown))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._unfinished:
+            self.data_received(b"\n")

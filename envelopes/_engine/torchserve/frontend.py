@@ -17,11 +17,11 @@ from typing import NamedTuple
 import javaproperties
 import ts
 
+from envelopes._engine.errors import real_error
 from envelopes._engine.torchserve import configuration, last_words, watchdog
 from envelopes._engine.torchserve.api import Addresses
 from envelopes._engine.torchserve.java import find_java
 from envelopes._engine.torchserve.logs import log_configuration
-from envelopes._engine.tracebacks import real_error
 
 # Bodies die young, and the frontend keeps little else. The default collector takes several times the memory for that.
 HEAP_FLAGS = ("-XX:+UseSerialGC", "-Xms256m", "-XX:NewSize=128m")

@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 
 from envelopes._engine.console import say
 from envelopes._engine.engine import Outcome
-from envelopes._engine.errors import Refusal
+from envelopes._engine.errors import Refusal, error_summary
 from envelopes._engine.plan import ONE_FOR_EACH_DEVICE, ModelPlan
-from envelopes._engine.servable import Servable, error_summary
+from envelopes._engine.servable import Servable
 from envelopes._engine.torchserve.api import ModelKey, TorchServeApi
 from envelopes._engine.torchserve.configuration import TORCHSERVES_ENVELOPES
 from envelopes._engine.torchserve.connections import Unreachable

@@ -6,7 +6,7 @@ import contextlib
 from pathlib import Path
 
 from envelopes._engine.engine import Engine
-from envelopes._engine.native.native_engine import NativeEngine
+from envelopes._engine.native.engine import NativeEngine
 from envelopes._engine.torchserve.api import Addresses
 from envelopes._engine.torchserve.attached import AttachedEngine
 from envelopes._engine.torchserve.started import StartedEngine

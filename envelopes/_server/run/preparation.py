@@ -10,8 +10,7 @@ from typing import NamedTuple
 from envelopes._archive import kserve_layout
 from envelopes._engine.console import say
 from envelopes._engine.errors import LaunchError
-from envelopes._engine.native.support import why_java_is_needed
-from envelopes._engine.plan import ModelPlan
+from envelopes._engine.plan import ModelPlan, why_java_is_needed
 from envelopes._engine.torchserve.configuration import TORCHSERVES_ENVELOPES
 from envelopes._server.drop_in.config_file import LACKS, DropIn, find_config_file, read_drop_in
 from envelopes._server.drop_in.defaults import with_torchserves_defaults

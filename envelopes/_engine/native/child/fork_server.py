@@ -14,16 +14,21 @@ import select
 import shutil
 import signal
 import socket
-import struct
 import sys
 from collections.abc import Sequence
 
-NOTICE = struct.Struct("=qqq")  # its kind, a worker's ticket, and a value
-START, KILL = range(2)  # from the engine
-READY, STARTED, ENDED = range(3)  # to the engine, with the count of GPUs, a process id, or an exit status
-
-CAN_FORK_TORCH = sys.platform == "linux"  # macOS's own libraries do not survive a fork
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from envelopes._engine.native.child.process import become_worker
+from envelopes._engine.native.protocol import (
+    CAN_FORK_TORCH,
+    ENDED,
+    KILL,
+    NOTICE,
+    READY,
+    SIGNALLED,
+    START,
+    STARTED,
+    STOP_SIGNALS,
+)
 
 # Not TorchServe's BaseHandler: importing it asks CUDA for its devices.
 _PRELOADED = ("torch", "ts.model_loader", "envelopes._engine.native.child.serving", "envelopes._worker.tensor_handler")
@@ -39,14 +44,16 @@ class _ForkServer:
     def serve(self) -> None:
         self._wakeup[1].setblocking(False)
         signal.set_wakeup_fd(self._wakeup[1].fileno(), warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in (signal.SIGCHLD, *STOP_SIGNALS):
+            signal.signal(number, lambda *_: None)
         polling = select.poll()
         for own in (self._control, self._wakeup[0]):
             polling.register(own, select.POLLIN)
         while True:
             readable = dict(polling.poll())
             if self._wakeup[0].fileno() in readable:
-                self._wakeup[0].recv(4096)
+                if set(self._wakeup[0].recv(4096)) - {signal.SIGCHLD}:
+                    self._control.sendall(NOTICE.pack(SIGNALLED, 0, 0))
                 self._reap()
             if self._control.fileno() in readable and not self._obey():
                 return
@@ -86,14 +93,11 @@ class _ForkServer:
         self._control.sendall(NOTICE.pack(STARTED, ticket, pid))
 
     def _become_worker(self, descriptors: Sequence[int]) -> None:
-        from envelopes._engine.native.child import launching
-
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, *STOP_SIGNALS):
-            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for own in (self._control, *self._wakeup):
             own.close()
-        launching.become_worker(*descriptors)
+        become_worker(*descriptors)
 
     def _reap(self) -> None:
         while self._tickets:

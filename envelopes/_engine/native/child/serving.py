@@ -6,27 +6,37 @@ import asyncio
 import logging
 import os
 import select
-import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from concurrent.futures.thread import _WorkItem
 from functools import cached_property
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
-from envelopes._engine.native.board import CALLED, CALLER_LEFT, CANCEL, HOLD_STREAM, IN_CALL, TAKEN, Board
-from envelopes._engine.native.child.channel import Channel
-from envelopes._engine.native.child.devices import is_poisoned
+from envelopes._engine.native.child.devices import Threads, is_poisoned
 from envelopes._engine.native.protocol import (
     BATCH_DONE,
+    CALLED,
+    CALLER_LEFT,
+    CANCEL,
     CHUNK,
+    HOLD_STREAM,
+    IN_CALL,
     LOAD_FAILED,
     LOADED,
     METRIC,
+    PASSING_RATIO,
+    PAUSED,
     POISONED_STATUS,
     REPLY,
+    TAKEN,
+    WORN_OUT,
+    Board,
+    Channel,
     LoadOrder,
 )
 from envelopes._engine.row_fields import fields_of
@@ -41,6 +51,7 @@ from envelopes._worker.hosting import host_archive, schema_of
 _METRICS_LOGGER = "ts.metrics.caching_metric"
 _WATCH_SECONDS = 0.1
 _HOLD_SECONDS = 0.002
+_MOST_OVERRUNS = 3
 
 
 def serve(channel: Channel, board_file: int) -> None:
@@ -64,13 +75,11 @@ def serve(channel: Channel, board_file: int) -> None:
         engine.send((LOAD_FAILED, traceback.format_exc()))
         return
     engine.host, host.reports_time, _FrameCall.decodes = host, order.sends_metrics, order.decodes
-    engine.send((LOADED, schema))
-    signal.signal(signal.SIGTERM, engine.stop_when_idle)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    engine.send((LOADED, schema, host.batcher is not None and host.batcher.is_built_in))
     if host.is_async:
-        asyncio.run(engine.serve_many_at_once())
+        asyncio.run(engine.serve_many_at_once(order.response_timeout))
     while True:
-        run_through(engine.serve(*channel.receive()))
+        run_through(engine.serve(*(engine.backlog.pop(0) if engine.backlog else channel.receive())))
 
 
 class _FrameCall(WorkerCall):
@@ -95,21 +104,18 @@ class _Engine(Frontend):
 
     def __init__(self, channel: Channel, board: Board) -> None:
         self.events: list[Any] = []
+        self.backlog: list[Any] = []  # batches that were read in a pause, and were too large to pass
         self._channel = channel
         self._board = board
+        self._threads = Threads(board)
         self._sending = threading.Lock()  # a handler may stream from a thread of its own
-        self._batches: dict[int, list[_FrameCall]] = {}  # those in hand
-        self._is_stopping = False
+        self._batches: dict[int, tuple[list[_FrameCall], int]] = {}  # those in hand, with their sizes
 
-    def stop_when_idle(self, *signal_details: object) -> None:
-        """A service manager such as systemd signals every process at once, and requests in flight must still end."""
-        self._is_stopping = True
-        if not self._batches:
-            os._exit(0)
-
-    async def serve(self, number: int, entries: list[Any]) -> None:
-        board, calls = self._board, self._batches.setdefault(number, [])
+    async def serve(self, number: int, size: int, entries: list[Any]) -> None:
+        calls: list[_FrameCall] = []
+        board, self._batches[number] = self._board, (calls, size)
         board.heartbeat[0] = time.monotonic()
+        self._threads.follow()
         memory, stages, wishes = board.memory, board.stages, board.wishes
         for slot, call_id, (verb, dialect, route, url_path, content_type), headers, fields, body in entries:
             if wishes[slot]:  # its caller left while the batch waited
@@ -119,6 +125,8 @@ class _Engine(Frontend):
             call = _FrameCall(call_id, headers, content_type, None if verb == DESCRIBE else content)
             call.slot, call.verb, call.dialect, call.route, call.url_path = slot, verb, dialect, route, url_path
             call.fields = fields
+            if route == WORKFLOW_ROUTE and not content_type:  # the caller's header is about another body
+                call.lowered.pop("content-type", None)
             calls.append(call)
         entries.clear()
         try:
@@ -127,15 +135,13 @@ class _Engine(Frontend):
         finally:
             self.send((BATCH_DONE, number))
             del self._batches[number]
-        if self._is_stopping:
-            self.stop_when_idle()
 
-    async def serve_many_at_once(self) -> None:
+    async def serve_many_at_once(self, timeout: int) -> None:
         """The engine cannot see a hang in one run from the heartbeat here, so it times each, and asks for its end."""
         loop, board, tasks = asyncio.get_running_loop(), self._board, set()
 
-        def start(number: int, entries: list[Any]) -> None:
-            tasks.add(task := loop.create_task(self.serve(number, entries)))
+        def start(*batch: Any) -> None:
+            tasks.add(task := loop.create_task(self.serve(*batch)))
             task.add_done_callback(tasks.discard)
 
         def receive() -> None:
@@ -143,14 +149,22 @@ class _Engine(Frontend):
                 loop.call_soon_threadsafe(start, *self._channel.receive())
 
         threading.Thread(target=receive, daemon=True).start()
+        pooled: dict[FrameType, float] = {}
+        has_timed_out = False
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            board.heartbeat[0] = time.monotonic()
+            board.heartbeat[0] = now = time.monotonic()
             self.send()
-            for calls in self._batches.values():
-                for call in calls:
-                    if call.task and board.wishes[call.slot] == CANCEL and board.stages[call.slot] == IN_CALL:
+            for call in [call for calls, _ in self._batches.values() for call in calls]:
+                if board.wishes[call.slot] == CANCEL and board.stages[call.slot] == IN_CALL:
+                    has_timed_out = True
+                    if call.task:
                         call.task.cancel()
+            # A thread cannot be cancelled, and a pool may have only one. So the worker must go when three threads are
+            # past the timeout, or one is past it three times over.
+            pooled = {frame: pooled.get(frame, now) for frame in _pooled_work()}
+            if has_timed_out and sum((now - began) // timeout for began in pooled.values()) >= _MOST_OVERRUNS:
+                self.send((WORN_OUT,))
 
     def begin(self, calls: Sequence[_FrameCall]) -> None:
         if self.events:
@@ -177,10 +191,17 @@ class _Engine(Frontend):
         return self._board.wishes[call.slot] >= CALLER_LEFT
 
     def let_others_pass(self, calls: Sequence[_FrameCall]) -> None:
-        """One batch at each pause, and none inside that one, so that the long run gets on too."""
-        if len(self._batches) == 1 and not self.host.is_async and select.select([self._channel.socket], [], [], 0)[0]:
+        """One batch at each pause, so that the long run gets on too."""
+        if self.host.is_async:
+            return
+        number, (_, size) = next(reversed(self._batches.items()))
+        self.send((PAUSED, number))
+        while select.select([self._channel.socket], [], [], 0)[0]:
+            self.backlog.append(self._channel.receive())
+        if passer := next((batch for batch in self.backlog if batch[1] < size // PASSING_RATIO), None):
+            self.backlog.remove(passer)
             self.end(calls, None)
-            run_through(self.serve(*self._channel.receive()))
+            run_through(self.serve(*passer))
             self.begin(calls)
 
     def send_chunk(self, call: _FrameCall, chunk: Reply) -> None:
@@ -216,6 +237,12 @@ class _Engine(Frontend):
         call.handler_seconds += now - board.call_began[call.slot]
         board.heartbeat[0] = board.call_began[call.slot] = now
         return bool(board.wishes[call.slot] == HOLD_STREAM)
+
+
+def _pooled_work() -> list[FrameType]:
+    """A frame for each function that a thread of any `ThreadPoolExecutor` is running."""
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return [frame for frame in frames if frame.f_code is _WorkItem.run.__code__]
 
 
 def _status(status: Any) -> int:

@@ -1,21 +1,23 @@
-"""Starts and kills workers, by way of the fork server, which is started again if it is lost."""
+"""The engine's side of the fork server, which starts and kills workers, and is started again if it is lost."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import itertools
+import math
 import signal
 import socket
 import struct
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from envelopes._engine.native.child import fork_server
-from envelopes._engine.native.child.fork_server import ENDED, KILL, NOTICE, READY, START, STARTED
+from envelopes._engine.native.protocol import ENDED, KILL, NOTICE, READY, SIGNALLED, START, STARTED
 
+_PROGRAM = "envelopes._engine.native.child.fork_server"
 _CLOSING_SECONDS = 10
 
 
@@ -27,10 +29,11 @@ class Process:
         self.status: asyncio.Future[int] = loop.create_future()  # negative for a signal
 
 
-class Starter:
+class ForkServer:
     """Even if this process is killed outright, the fork server ends the workers and removes `home`."""
 
     def __init__(self, home: Path, environment: Mapping[str, str]) -> None:
+        self.signalled_at = -math.inf  # when it was last told to stop, as every process of a service is
         self._home = home
         self._environment = environment
         self._loop = asyncio.get_running_loop()
@@ -75,7 +78,7 @@ class Starter:
         self._control, theirs = socket.socketpair()
         with theirs:
             self._server = subprocess.Popen(
-                [sys.executable, "-m", fork_server.__name__, str(theirs.fileno()), self._home],
+                [sys.executable, "-m", _PROGRAM, str(theirs.fileno()), self._home],
                 cwd=self._home,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
@@ -104,6 +107,8 @@ class Starter:
             self._gpu_count.set_result(value)
         elif kind == STARTED:
             self._processes[ticket].pid.set_result(value)
+        elif kind == SIGNALLED:
+            self.signalled_at = time.monotonic()
         elif kind == ENDED:
             self._note_end(ticket, value)
 

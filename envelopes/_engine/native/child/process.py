@@ -1,7 +1,8 @@
-"""Makes a freshly forked process look like one that TorchServe has started for a model."""
+"""A worker as a process: how it comes to look like TorchServe's, its signals and its end."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
@@ -12,9 +13,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from envelopes._engine.native.child.channel import Channel
-from envelopes._engine.native.child.fork_server import CAN_FORK_TORCH
-from envelopes._engine.native.protocol import Launch
+from envelopes._engine.native.protocol import CAN_FORK_TORCH, STOP_SIGNALS, Board, Channel, Launch
 
 _PR_SET_PDEATHSIG = 1
 
@@ -26,7 +25,7 @@ def become_worker(link: int, output: int, board: int) -> NoReturn:
     for standard in (1, 2):
         os.dup2(output, standard)
     os.close(output)
-    channel = Channel(link)
+    channel = Channel(link, _exit)
     launch = Launch(*channel.receive())
     os.chdir(launch.folder)
     inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
@@ -35,6 +34,8 @@ def become_worker(link: int, output: int, board: int) -> NoReturn:
         python = launch.python or sys.executable
         for descriptor in (link, board):
             os.set_inheritable(descriptor, True)
+        for number in STOP_SIGNALS:  # until the new Python can note them
+            signal.signal(number, signal.SIG_IGN)
         os.execv(python, [python, "-m", __spec__.name, str(link), str(board)])
     sys.path[:1] = launch.import_path
     _reseed()
@@ -60,6 +61,7 @@ def _serve(channel: Channel, board: int) -> NoReturn:
         for descriptor in (channel.socket.fileno(), board):
             os.set_inheritable(descriptor, False)
         faulthandler.enable()  # a crash then says where it happened
+        _pass_on_signals(Board(board, 0))
         from envelopes._engine.native.child import serving
 
         serving.serve(channel, board)
@@ -68,11 +70,33 @@ def _serve(channel: Channel, board: int) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        with contextlib.suppress(Exception):
-            sys.stdout.flush()
-        os._exit(status & 0xFF)
+        _exit(status & 0xFF)
+
+
+def _pass_on_signals(board: Board) -> None:
+    """Only the engine can tell whether this worker is to go, or the whole server, which must first drain its queue."""
+
+    def note(*details: object) -> None:
+        board.signals[0] = 1
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, note)
+    os.register_at_fork(after_in_child=_restore_signals)
+
+
+def _restore_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _exit(status: int = 0) -> NoReturn:
+    """Python's own exit would wait for a handler's threads, and tear down torch, which copies its shared pages."""
+    with contextlib.suppress(BaseException):
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+    os._exit(status)
 
 
 if __name__ == "__main__":
     del sys.path[0]  # the current folder, which has its own place in PYTHONPATH
-    _serve(Channel(int(sys.argv[1])), int(sys.argv[2]))
+    _serve(Channel(int(sys.argv[1]), _exit), int(sys.argv[2]))

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import importlib.resources
 import re
 import socket
-from collections.abc import Mapping
+import time
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import yaml
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 
 from envelopes._engine.console import say
-from envelopes._engine.errors import LaunchError
+from envelopes._engine.engine import Outcome
+from envelopes._engine.errors import LaunchError, Refusal
 from envelopes._engine.plan import is_true
+from envelopes._engine.servable import Servable
 from envelopes._protocols.call import Call
 
 _LINE = re.compile(
@@ -26,7 +30,8 @@ _LINE = re.compile(
 class TorchServeMetrics:
     def __init__(self, properties: Mapping[str, str]) -> None:
         self._registry = CollectorRegistry()
-        self._metrics: dict[str, tuple[str, Any]] = {}
+        self._metrics: dict[str, tuple[str, Any, list[str]]] = {}  # its kind, its family and its labels
+        self._series: dict[str, set[tuple[Any, tuple[str, ...], str]]] = {}  # by model: family, values and version
         self._declared = _declared_names(properties.get("metrics_config"))
         self._detects = is_true(properties, "model_metrics_auto_detect")
         self._reported: set[str] = set()
@@ -46,7 +51,24 @@ class TorchServeMetrics:
             self._reported.add(name)
             say(f"The metric {name} is left out; list it in metrics_config, or set model_metrics_auto_detect=true.")
 
-    def take_request(self, model: str, version: str, call: Call, status: int, seconds: float) -> None:
+    def counted(
+        self, submit: Callable[[Call], asyncio.Future[Outcome]], servable: Servable, call: Call
+    ) -> asyncio.Future[Outcome]:
+        started, version = time.monotonic(), servable.version if call.names_version else "default"
+
+        def count(job: asyncio.Future[Outcome] | None) -> None:
+            status = 500 if job is None or job.cancelled() or job.exception() else job.result().status
+            self._take_request(servable.name, version, call, status, time.monotonic() - started)
+
+        try:
+            job = submit(call)
+        except Refusal:
+            count(None)
+            raise
+        job.add_done_callback(count)
+        return job
+
+    def _take_request(self, model: str, version: str, call: Call, status: int, seconds: float) -> None:
         of_model = {"model_name": model, "model_version": version, "hostname": self._host}
         of_host = {"Level": "Host", "Hostname": self._host}
         queued = call.queue_seconds or 0
@@ -60,9 +82,16 @@ class TorchServeMetrics:
             if name in self._declared:
                 self._update(name, kind, labels, value)
 
+    def forget(self, model: str, kept_versions: Collection[str]) -> None:
+        for series in list(self._series.get(model, ())):
+            metric, values, version = series
+            if not kept_versions or version not in (*kept_versions, "default"):
+                metric.remove(*values)
+                self._series[model].remove(series)
+
     def exposition(self) -> bytes:
         text = generate_latest(self._registry).decode()
-        for name in (name for name, (kind, _) in self._metrics.items() if kind == "counter"):
+        for name in (name for name, (kind, *_) in self._metrics.items() if kind == "counter"):
             text = text.replace(f"# TYPE {name} gauge\n", f"# TYPE {name} counter\n")
         return text.encode()
 
@@ -71,9 +100,12 @@ class TorchServeMetrics:
             # prometheus_client would add `_total` to a counter's name, and dashboards know TorchServe's names.
             family = Histogram if kind == "histogram" else Gauge
             text = f"Torchserve prometheus {kind} metric"
-            self._metrics[name] = kind, family(name, text, list(labels), registry=self._registry)
-        kind, metric = self._metrics[name]
+            self._metrics[name] = kind, family(name, text, list(labels), registry=self._registry), list(labels)
+        kind, metric, keys = self._metrics[name]
         series = metric.labels(**labels)
+        if model := labels.get("model_name") or labels.get("ModelName"):
+            values = tuple(labels[key] for key in keys)
+            self._series.setdefault(model, set()).add((metric, values, labels.get("model_version", "default")))
         (series.observe if kind == "histogram" else series.inc if kind == "counter" else series.set)(value)
 
 

@@ -1,0 +1,145 @@
+"""TorchServe's routes for workflows, with its statuses and messages."""
+
+from __future__ import annotations
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from envelopes._archive import WORKFLOW_VERSION, Archive, read_archive
+from envelopes._engine.catalogue import Catalogue
+from envelopes._engine.engine import Outcome
+from envelopes._engine.errors import Refusal
+from envelopes._engine.servable import Servable
+from envelopes._engine.workflow_spec import read_spec
+from envelopes._protocols.call import TORCHSERVE_ROUTE
+from envelopes._server.data_plane import DataPlane
+from envelopes._server.http.request import HttpRequest
+from envelopes._server.http.routing import GET, POST, Route, read_call
+from envelopes._server.management.errors import not_allowed, torchserves_form
+from envelopes._server.management.manager import Manager
+from envelopes._server.management.parameters import Parameters, bad_request
+from envelopes._server.observe.record import RequestRecord
+from envelopes._tensors.errors import ConfigError, quote
+from envelopes._tensors.messages import Reply
+from envelopes._tensors.torchserve_errors import torchserve_json
+
+_WORKFLOW = "/workflows/(?P<name>[^/]+)"
+_PAGE = 100
+_NOT_FOUND = "WorkflowNotFoundException"
+_TIMEOUTS = ("response_timeout", "startup_timeout")
+
+
+class WorkflowApi:
+    def __init__(self, manager: Manager, store: Path) -> None:
+        self._manager, self._store = manager, store
+
+    def routes(self) -> list[Route]:
+        table: list[tuple[tuple[str, ...], str, Any]] = [
+            (GET, "/workflows", self._list),
+            (POST, "/workflows", self._register),
+            (GET, _WORKFLOW, self._describe),
+            (("DELETE",), _WORKFLOW, self._unregister),
+            (("POST", "PUT", "DELETE", "PATCH", "OPTIONS"), f"/workflows|{_WORKFLOW}", not_allowed),
+        ]
+        return [Route(verbs, pattern, endpoint, error_form=torchserves_form) for verbs, pattern, endpoint in table]
+
+    async def _list(self, plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
+        given = await Parameters.of(request, "limit", "next_page_token")
+        limit, first = (given.whole(key, -(2**31)) for key in ("limit", "next_page_token"))
+        first = max(first or 0, 0)
+        last = first + (limit if limit is not None and 0 <= limit <= _PAGE else _PAGE)
+        listed = [_heading(one) for one in plane.catalogue.servables() if one.is_workflow]
+        more = {"nextPageToken": str(last)} if last <= len(listed) else {}
+        return Reply(torchserve_json({**more, "workflows": listed[first:last]}))
+
+    async def _describe(self, plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str) -> Reply:
+        servable = _find(plane.catalogue, name)
+        assert servable.plan is not None
+        settings, _, dag, _ = read_spec(servable.plan.archive)
+        edges = ", ".join(f"{node}=[{', '.join(children)}]" for node, children in dag.items())
+        description = {
+            **_heading(servable),
+            "minWorkers": settings["min-workers"],
+            "maxWorkers": settings["max-workers"],
+            "batchSize": settings["batch-size"],
+            "maxBatchDelay": settings["max-batch-delay"],
+            "workflowDag": f"{{{edges}}}",
+        }
+        return Reply(torchserve_json([description]))
+
+    async def _register(self, plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
+        given = await Parameters.of(request, "url", "workflow_name", *_TIMEOUTS, "s3_sse_kms")
+        if given.raw("url") is None:
+            raise bad_request("Parameter url is required.")
+        timeouts = {key: seconds for key in _TIMEOUTS if (seconds := given.whole(key, 0))}
+        archive = await asyncio.to_thread(self._read, given.text("url"))
+        name = given.text("workflow_name") or archive.name
+        if "/" in name or " " in name or not name.isprintable():
+            raise bad_request(f"{quote(name)} cannot be a workflow_name; use no slash or space")
+        await self._manager.start(self._add(archive, name, timeouts))
+        return _status(f"Workflow {name} has been registered and scaled successfully.")
+
+    async def _add(self, archive: Archive, name: str, timeouts: dict[str, int]) -> None:
+        manager = self._manager
+        async with manager.lock(name):
+            if (other := manager.exactly(name, WORKFLOW_VERSION)) and other.is_workflow:
+                raise Refusal(409, f"Workflow {name} is already registered.", "ConflictStatusException")
+            try:
+                await manager.load(manager.plan(archive, name, **timeouts), None)
+            except Refusal as refusal:
+                if refusal.status != 500:
+                    raise
+                message = f"Workflow {name} has failed to register. Failures: [{refusal}]"
+                raise Refusal(500, message, "WorkflowException") from None
+
+    async def _unregister(self, plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str) -> Reply:
+        async def remove() -> None:
+            async with self._manager.lock(name):
+                await self._manager.unload(_find(plane.catalogue, name))
+
+        await self._manager.start(remove())
+        return _status(f'Workflow "{name}" unregistered')
+
+    def _read(self, url: str) -> Archive:
+        """As under TorchServe, a folder before the file's name is passed over."""
+        path = self._store / url.rpartition("/")[2]
+        if "://" in url:
+            raise bad_request(f"{quote(url)} is a URL; copy the archive into the workflow store, and give its name")
+        if ".." in url:
+            raise Refusal(404, f"Relative path is not allowed in url: {url}", _NOT_FOUND)
+        if not (url.isprintable() and len(path.name) < 256 and path.is_file()):
+            raise Refusal(404, f"Workflow not found in workflow store: {url}", _NOT_FOUND)
+        try:
+            archive = read_archive(path)
+            if not archive.is_workflow:
+                raise ConfigError(f"{quote(url)} is a model; register it with POST /models")
+            read_spec(archive)
+        except ConfigError as error:
+            raise Refusal(400, str(error), "InvalidWorkflowException") from None
+        return archive
+
+
+async def _predict(plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str) -> Outcome:
+    _find(plane.catalogue, name)
+    call = await read_call(plane, request, record, name, "")
+    call.route = TORCHSERVE_ROUTE
+    return await plane.infer(record, name, "", call)
+
+
+WFPREDICT = Route(("POST", "PUT", "GET"), "/wfpredict/(?P<name>[^/]+)(?:/.*)?", _predict, "wfpredict", torchserves_form)
+
+
+def _find(catalogue: Catalogue, name: str) -> Servable:
+    servable = catalogue.lookup(name)
+    if servable is None or not servable.is_workflow:
+        raise Refusal(404, f"Workflow not found: {name}", _NOT_FOUND)
+    return servable
+
+
+def _heading(servable: Servable) -> dict[str, str]:
+    return {"workflowName": servable.name, "workflowUrl": servable.plan.archive.path.name if servable.plan else ""}
+
+
+def _status(message: str) -> Reply:
+    return Reply(torchserve_json({"status": message}))
