@@ -78,6 +78,20 @@ def first_field(start: bytes) -> bytes:
     return start[used : used + length]
 
 
+def before_last_field(start: Buffer, size: int, number: int) -> bytes | None:
+    """A quick way to skim the usual message of `size` bytes: short fields, and then one of this number to its end."""
+    position, last_tag = 0, number << 3 | _LENGTH
+    while position + 6 < len(start) and position < SKIMMED_FROM:
+        tag, length = start[position], start[position + 1]
+        if tag == last_tag:
+            length, used = _varint(start, position + 1)
+            return bytes(start[:position]) if used + length == size else None
+        if tag & 0x87 != _LENGTH or length > 0x7F:
+            break
+        position += 2 + length
+    return None
+
+
 def only_fields(parts: Sequence[Buffer], numbers: Collection[int]) -> tuple[bytes, set[int]]:
     """The message that is in `parts` with no fields but these, and the numbers of the others, which are not touched."""
     ends, kept, others = list(accumulate(map(len, parts))), [], set()

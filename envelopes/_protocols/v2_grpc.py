@@ -5,7 +5,7 @@ A request is put in the terms of v2's binary form, and read by `v2`. So it has t
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from envelopes._protocols.classification import top_classes
 from envelopes._protocols.model import Model
 from envelopes._protocols.protobuf import (
     SKIMMED_FROM,
+    before_last_field,
     field,
     field_start,
     messages,
@@ -148,7 +149,14 @@ class _Contents(BinarySection):
 
 
 def routing(parts: Sequence[Buffer], size: int) -> Routing:
-    head, others = (b"".join(parts), ()) if size < SKIMMED_FROM else only_fields(parts, _ROUTING_FIELDS)
+    head: bytes | None
+    others: Collection[int] = ()
+    if size < SKIMMED_FROM:
+        head = b"".join(parts)
+    elif (head := before_last_field(parts[0], size, _RAW_INPUT)) is not None:
+        others = (_RAW_INPUT,)
+    else:
+        head, others = only_fields(parts, _ROUTING_FIELDS)
     request = parsed(messages().ModelInferRequest, head)
     is_raw = _RAW_INPUT in others or bool(request.raw_input_contents)
     if b"sequence_" not in head:

@@ -60,7 +60,7 @@ class Inference:
         """Takes the parts out of `request`, so that they can go as soon as a worker has them."""
         routing, self.record.hold = self.routing, request.hold
         servable = await self.rpc.plane.admit(self.record, routing.name, routing.version)
-        if getattr(servable, "reads_protobuf", False):
+        if getattr(servable, "reads_protobuf", True):
             outcome = self.submit(request.parts[:], request.size)
         else:
             outcome = self._submit_translated(*await _sparing_loop(request.size, self._translate, servable, request))
@@ -130,7 +130,7 @@ class Inference:
         """The call's metadata, which the handler sees as headers."""
         metadata = self.rpc.metadata
         if NOT_FOR_HANDLERS.isdisjoint(metadata):
-            return metadata.copy()
+            return dict(metadata)
         return {name: text for name, text in metadata.items() if name not in NOT_FOR_HANDLERS}
 
     def _submit(
@@ -167,14 +167,16 @@ class Inference:
         return await _sparing_loop(size, kind(model, request_id, (), self.routing.is_raw).piece, outputs)
 
 
-def infer_at_once(rpc: Rpc, request: bytes) -> bool:
-    routing, size, catalogue = v2_grpc.routing((request,), len(request)), len(request), rpc.plane.catalogue
+def infer_at_once(rpc: Rpc, request: Received) -> bool:
+    parts, size, hold = request
+    routing, catalogue = v2_grpc.routing(parts, size), rpc.plane.catalogue
     servable = catalogue.lookup(routing.name, routing.version)
-    if servable is None or not getattr(servable, "reads_protobuf", False) or not servable.is_ready:
+    if servable is None or not getattr(servable, "reads_protobuf", True) or not servable.is_ready:
         return False
     assert rpc.record is not None
     inference = Inference(rpc, rpc.record, v2_grpc.NAME, routing)
-    rpc.work = inference.submit((request,), size)
+    rpc.record.hold = hold
+    rpc.work = inference.submit(parts, size)
     rpc.work.add_done_callback(partial(_answer_at_once, inference))
     return True
 

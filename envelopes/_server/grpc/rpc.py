@@ -12,7 +12,6 @@ import math
 import re
 import time
 import zlib
-from collections import deque
 from collections.abc import Awaitable, Mapping
 from functools import lru_cache
 from typing import Any, Callable, NamedTuple
@@ -54,6 +53,7 @@ _METADATA_KEY = re.compile(rb"[a-z0-9_.-]+")
 _PREFIX_BYTES = 5
 _JOINED_BELOW = 1 << 12
 _WIDEST_WINDOW_BYTES = 8 << 20
+_LEAST_BYTES_A_SECOND = 1 << 12  # of an upload for whose room others wait
 _READERS_PATIENCE = 3  # times a sender's
 _SHARED_PATIENCE = 6  # times that of a call which has its connection to itself
 
@@ -65,9 +65,9 @@ class Method(NamedTuple):
     is_open: bool = False  # to callers with no key
     takes_stream: bool = False
     # Only a method that takes tensors has these. The first finds the model's name at the start of a message, if it
-    # is there. The second answers a small request with no task, or says that it cannot.
+    # is there. The second answers a request with no task, or says that it cannot.
     model_name: Callable[[bytes], bytes] | None = None
-    serve_at_once: Callable[[Rpc, bytes], bool] | None = None
+    serve_at_once: Callable[[Rpc, Received], bool] | None = None
 
 
 class Received(NamedTuple):
@@ -76,6 +76,17 @@ class Received(NamedTuple):
     parts: list[bytes]
     size: int
     hold: Hold | None = None  # if it is large; the call's end releases it, if nothing has before
+
+
+class _Head(NamedTuple):
+    """What a call's headers say."""
+
+    path: bytes
+    metadata: dict[str, str]  # shared with other calls
+    is_grpc: bool
+    is_too_large: bool
+    timeout: bytes
+    encoding: bytes
 
 
 class Rpc:
@@ -87,46 +98,48 @@ class Rpc:
     work: asyncio.Future[Any] | None = None  # it is cancelled if the caller leaves
     is_over = False
     is_stopping = False
-    trailers: list[tuple[bytes, bytes]]
+    trailers: Headers = ()
+    metadata: Mapping[str, str]
 
-    _name = ""
     _authorization = ""
     _encoding = b""
     _timer: asyncio.TimerHandle | None = None
     _has_responded = False
     _is_writing = False  # half of a message has been handed over
     # Reading.
-    _chunks: deque[bytes] | None = None
-    _buffered = 0
-    _unacknowledged = 0
+    _buffered = _unacknowledged = 0
     _window = WINDOW_BYTES
     _wants_more = True
     _has_caller_ended = False
-    _is_owed = False  # the caller has begun a message, or has yet to send its one request
     _news: asyncio.Future[None] | None = None
     _fault: Refusal | None = None
     _holds: set[Hold] | None = None
+    # The message that is being read.
+    _size = -1  # until its prefix has come
+    _is_compressed = False
+    _hold: Hold | None = None
+    _lacks_room: tuple[int, int] | None = None  # what its hold must wait for
+    _whole: Received | None = None
     # Stalls.
-    _unheard = _unread = _was_unsent = 0
+    _was_buffered = _unheard = _unread = _was_unsent = 0
 
     def __init__(
         self, plane: DataPlane, methods: Mapping[bytes, Method], keys: KeyFile | None, link: Connection, stream: int
     ) -> None:
         self.plane = plane
-        self.metadata: dict[str, str] = {}
-        self.trailers = []
         self._methods = methods
         self._keys = keys
         self._link = link
         self._stream = stream
+        self._chunks: list[bytes] = []
 
     def request_line(self) -> RequestLine:
-        return "grpc", self._name, None, self._link.peer
+        return "grpc", self.method.name, None, self._link.peer
 
     def new_record(self) -> RequestRecord:
         record = RequestRecord(self.metadata, self)
         if self.method.is_counted:
-            record.method = self._name
+            record.method = self.method.name
         return record
 
     def check_key(self) -> None:
@@ -147,12 +160,12 @@ class Rpc:
 
     def send_back(self, record: RequestRecord, headers: Mapping[str, str]) -> None:
         """A response's headers become trailing metadata."""
-        self.trailers = [(b"x-request-id", record.request_id.encode())]
+        trailers = self.trailers = [(b"x-request-id", record.request_id.encode())]
         if len(headers) > 1 or "content-type" not in headers:
             for name, text in headers.items():
                 key = name.lower().encode(errors="replace")
                 if _metadata_name(key) not in ("", "x-request-id") and text.isascii() and text.isprintable():
-                    self.trailers.append((key, text.strip().encode()))
+                    trailers.append((key, text.strip().encode()))
 
     def run(self, work: Awaitable[None]) -> None:
         """The call ends with `work`, and has its error for a status."""
@@ -161,27 +174,19 @@ class Rpc:
 
     async def read(self) -> Received | None:
         """None once the caller has sent its last."""
-        self._is_owed = not self.method.takes_stream
-        if not await self._has(1):
-            return None
-        self._is_owed = True
-        if not await self._has(_PREFIX_BYTES):
-            raise _cut_short()
-        prefix = b"".join(self._take(_PREFIX_BYTES))
-        is_compressed, size = prefix[0], int.from_bytes(prefix[1:], "big")
-        if is_compressed and (is_compressed > 1 or self._encoding not in _WINDOW_BITS):
-            raise _unknown_encoding(self._encoding)
-        self._check_size(size)
-        # A compressed message may come to any size.
-        hold = await self._receive_large(size, self._limit if is_compressed else size) if size > SMALL_BYTES else None
-        if not await self._has(size):
-            raise _cut_short()
-        received = Received(self._take(size), size, hold)
-        self._is_owed, self._wants_more = False, self.method.takes_stream
-        if self._buffered and not self._wants_more:
-            raise _one_too_many()
-        self.check_key()
-        return await self._inflated(received) if is_compressed else received
+        while (received := self._whole or self._next()) is None:
+            if self._hold is not None and self._lacks_room is not None:
+                await self._hold.wait(*self._lacks_room)
+            elif self._has_caller_ended:
+                if self._has_begun:
+                    raise RequestError("the call ended in the middle of a request")
+                return None
+            elif self.is_stopping and self.method.takes_stream and not self._has_begun:
+                raise stopping()
+            else:
+                await self._wait_for_news()
+        self._whole = None
+        return await self._inflated(received) if self._is_compressed else received
 
     async def read_one(self) -> Received:
         received = await self.read()
@@ -240,33 +245,19 @@ class Rpc:
         self._end(status)
 
     def open(self, headers: Headers) -> None:
-        metadata, path, content_type, timeout, size = self.metadata, b"", b"", b"", 0
-        for key, value in headers:
-            if name := _metadata_name(key):
-                text = value.decode("latin-1")
-                size += len(key) + len(text) + 32
-                if text.isascii() and text.isprintable():
-                    metadata[name] = text
-            elif key == b":path":
-                path = value
-            elif key == b"content-type":
-                content_type = value
-            elif key == b"grpc-timeout":
-                timeout = value
-            elif key == b"grpc-encoding":
-                self._encoding = value
+        path, metadata, is_grpc, is_too_large, timeout, self._encoding = _read_head(headers)
         method = self.method = self._methods.get(path) or _unknown_method(path)
-        self._name = method.name
         if self._keys is not None:  # so that nothing after this can pass it on or log it
+            metadata = metadata.copy()
             self._authorization = metadata.pop(KEY_HEADER, "")
+        self.metadata = metadata
         if not method.takes_stream:
             self.record = self.new_record()
         try:
-            if not content_type.startswith(b"application/grpc"):
+            if not is_grpc:
                 self._link.start_response(self._stream, [(b":status", b"415")], is_end=True)
                 return self._end(415)
-            if size > MOST_HEADER_BYTES:
-                metadata.clear()
+            if is_too_large:
                 raise Refusal(431, f"the call's metadata is past the limit of {MOST_HEADER_BYTES:,} bytes")
             if self._keys is not None:
                 self.check_key()
@@ -278,34 +269,33 @@ class Rpc:
             self.run(method.serve(self))
 
     def receive(self, data: bytes, is_end: bool) -> None:
-        size = len(data)
+        size, chunks = len(data), self._chunks
         self._unacknowledged += size
-        if is_end:
-            self._has_caller_ended = True
-        if self.is_over or not self._wants_more:
+        self._has_caller_ended = is_end
+        if not self._wants_more:
             if size:
                 self.finish(_one_too_many())
             return
-        if self.work is None:
-            at_once = self.method.serve_at_once
-            assert at_once is not None
-            if size == _PREFIX_BYTES + int.from_bytes(data[:_PREFIX_BYTES], "big") <= self.plane.max_bytes:
-                try:
-                    if at_once(self, data[_PREFIX_BYTES:]):
-                        self._wants_more = False
-                        return
-                except Exception as error:
-                    return self.finish(error)
-            self.run(self.method.serve(self))
-        if size:
-            chunks = self._chunks = self._chunks or deque()
-            if chunks and size < _JOINED_BELOW and len(chunks[-1]) < _JOINED_BELOW:
-                chunks[-1] += data  # a list of tiny chunks would take many times their size
-            else:
-                chunks.append(data)
-            self._buffered += size
-            self._unheard = 0
-        self._wake()
+        if size < _JOINED_BELOW and chunks and len(chunks[-1]) < _JOINED_BELOW:
+            chunks[-1] += data  # a list of tiny chunks would take many times their size
+        elif size:
+            chunks.append(data)
+        self._buffered += size
+        if self._buffered < self._size and 2 * self._unacknowledged < WINDOW_BYTES and not is_end:
+            return
+        if self.work is not None:
+            return self._wake()
+        at_once = self.method.serve_at_once
+        assert at_once is not None
+        try:
+            received = self._next()
+            if received is None and self._lacks_room is None and not is_end:
+                return
+            if received is None or self._is_compressed or not at_once(self, received):
+                self._whole = received
+                self.run(self.method.serve(self))
+        except Exception as error:
+            self.finish(error)
 
     def tick(self, has_heard: bool, has_sent: bool) -> None:
         """Whoever makes steady progress is never cut off, however slow."""
@@ -319,8 +309,12 @@ class Rpc:
         if self._unread > _READERS_PATIENCE * patience:  # a caller that stops reading may hold up a worker
             link.reset(self._stream, is_answered=False)
             return self.close()
-        if (self._is_owed and self._news is not None) or (self.work is None and not self.is_over):
-            self._unheard += 1 if has_heard else _SHARED_PATIENCE
+        is_reading = self._wants_more and (self._news is not None or self.work is None)
+        least = _LEAST_BYTES_A_SECOND * patience if self._hold is not None and self.plane.budget.waiters else 0
+        if not is_reading or self._buffered > self._was_buffered + least:
+            self._was_buffered, self._unheard = self._buffered, 0
+        elif self._has_begun or not self.method.takes_stream:
+            self._unheard += 1 if has_heard and self._buffered == self._was_buffered else _SHARED_PATIENCE
             if self._unheard > _SHARED_PATIENCE * patience:
                 self._fault = Refusal(408, f"the request stalled, and was given up after {self._buffered:,} bytes")
                 self._wake()
@@ -339,13 +333,17 @@ class Rpc:
         self._unacknowledged = 0
 
     @property
+    def _has_begun(self) -> bool:
+        return self._size >= 0 or self._buffered > 0
+
+    @property
     def _limit(self) -> int:
         return SMALL_BYTES if self.method.model_name is None else self.plane.max_bytes
 
     def _check_size(self, size: int) -> None:
         if size > self._limit:
             if self.method.model_name is None:
-                raise Refusal(413, f"a request to {self._name} is past the limit of {SMALL_BYTES:,} bytes")
+                raise Refusal(413, f"a request to {self.method.name} is past the limit of {SMALL_BYTES:,} bytes")
             raise too_large(self._limit)
 
     def _set_deadline(self, timeout: bytes) -> None:
@@ -366,8 +364,10 @@ class Rpc:
     def _end(self, status: int | None) -> None:
         """With no status, the caller has left."""
         work, record = self.work, self.record
-        self.is_over, self.work, self.record, self._chunks = True, None, None, None
-        if work is not None:
+        self.is_over, self._wants_more = True, False
+        self.work = self.record = self._whole = None
+        self._chunks.clear()
+        if work is not None and not work.done():
             work.cancel()
         if self._timer is not None:
             self._timer.cancel()
@@ -377,35 +377,54 @@ class Rpc:
             record.status = status or record.status
             self.plane.observe(record)
 
-    async def _has(self, size: int) -> bool:
-        """False if the caller ends before that much has come."""
-        while self._buffered < size:
-            if self._has_caller_ended:
-                return False
-            if self.is_stopping and not self._is_owed:
-                raise stopping()
-            self._acknowledge()
-            await self._wait_for_news()
-        return True
+    def _next(self) -> Received | None:
+        """The next message, if all of it has come and has room. If only the former is missing, it asks for more."""
+        chunks, size = self._chunks, self._size
+        if size < 0 and self._buffered >= _PREFIX_BYTES:
+            while len(chunks[0]) < _PREFIX_BYTES:
+                chunks[:2] = [chunks[0] + chunks[1]]
+            first = chunks[0]
+            self._is_compressed = first[0] > 0
+            if self._is_compressed and (first[0] > 1 or self._encoding not in _WINDOW_BITS):
+                raise _unknown_encoding(self._encoding)
+            size = self._size = int.from_bytes(first[1:_PREFIX_BYTES], "big")
+            self._check_size(size)
+            chunks[0] = first[_PREFIX_BYTES:]
+            self._buffered -= _PREFIX_BYTES
+        if size > SMALL_BYTES and self._buffered > SMALL_BYTES and not self._charge(min(self._buffered, size)):
+            return None
+        if not 0 <= size <= self._buffered:
+            self._link.acknowledge(self._stream, self._unacknowledged)
+            self._unacknowledged = 0
+            return None
+        self._wants_more = self.method.takes_stream
+        if size == self._buffered:
+            self._chunks = []
+        elif self._wants_more:
+            chunks = self._take(size)
+        else:
+            raise _one_too_many()
+        if self._keys is not None:
+            self.check_key()
+        hold, self._hold, self._size = self._hold, None, -1
+        self._buffered -= size
+        self._was_buffered = self._unheard = 0
+        return Received(chunks, size, hold)
 
-    async def _receive_large(self, size: int, most: int) -> Hold:
-        assert self.method.model_name is not None
-        await self._has(min(size, _JOINED_BELOW))
-        start = b"".join(list(self._chunks or ())[:2])[:_JOINED_BELOW]
-        name = self.method.model_name(start).decode(errors="replace")
-        hold = self.new_hold(name if self.plane.catalogue.lookup(name, "") else "")
-        while True:
-            held = min(self._buffered, size)
-            if not hold.take(held, most):
-                await hold.wait(held, most)
-            if held == size:
-                return hold
-            # As TCP does, we let a caller send as much again as it has been allowed to bring.
-            if 2 * self._window <= min(held, _WIDEST_WINDOW_BYTES):
-                self._window *= 2
-                self._link.widen(self._stream, self._window)
-            if not await self._has(held + 1):
-                raise _cut_short()
+    def _charge(self, held: int) -> bool:
+        if self._hold is None:
+            assert self.method.model_name is not None
+            first = self._chunks[0]
+            start = first if len(first) >= _JOINED_BELOW else b"".join(self._chunks[:2])
+            name = self.method.model_name(start).decode(errors="replace")
+            self._hold = self.new_hold(name if self.plane.catalogue.lookup(name, "") else "")
+        most = self._limit if self._is_compressed else self._size  # a compressed message may come to any size
+        self._lacks_room = None if self._hold.take(held, most) else (held, most)
+        # As TCP does, we let a caller send as much again as it has been allowed to bring.
+        if self._lacks_room is None and held < self._size and 2 * self._window <= min(held, _WIDEST_WINDOW_BYTES):
+            self._window *= 2
+            self._link.widen(self._stream, self._window)
+        return self._lacks_room is None
 
     async def _inflated(self, received: Received) -> Received:
         """In steps, so that neither the loop nor the budget is surprised by a message that grows a thousandfold."""
@@ -428,20 +447,14 @@ class Rpc:
         return Received(parts, size, hold)
 
     def _take(self, size: int) -> list[bytes]:
-        chunks, parts = self._chunks or deque(), []
-        self._buffered -= size
-        while size:
-            chunk = chunks.popleft()
-            if len(chunk) > size:
-                chunks.appendleft(chunk[size:])
-                chunk = chunk[:size]
-            parts.append(chunk)
-            size -= len(chunk)
+        """Of more than `size` bytes that have come."""
+        chunks, count = self._chunks, 0
+        while len(chunks[count]) <= size:
+            size -= len(chunks[count])
+            count += 1
+        parts = [*chunks[:count], chunks[count][:size]]
+        chunks[: count + 1] = [chunks[count][size:]]
         return parts
-
-    def _acknowledge(self) -> None:
-        self._link.acknowledge(self._stream, self._unacknowledged)
-        self._unacknowledged = 0
 
     async def _wait_for_news(self) -> None:
         self._news = self._link.loop.create_future()
@@ -465,6 +478,27 @@ def stopping() -> Refusal:
     return Refusal(503, "the server is shutting down; call again on a new connection")
 
 
+@lru_cache(maxsize=32)
+def _read_head(headers: Headers) -> _Head:
+    """A client sends the same with each call, unless it has deadlines or traces."""
+    metadata, size = {}, 0
+    for key, value in headers:
+        size += len(key) + len(value) + 32  # as HTTP/2 counts
+        if name := _metadata_name(key):
+            text = value.decode("latin-1")
+            if text.isascii() and text.isprintable():
+                metadata[name] = text
+    sent, is_too_large = dict(headers), size > MOST_HEADER_BYTES
+    return _Head(
+        sent.get(b":path", b""),
+        {} if is_too_large else metadata,
+        sent.get(b"content-type", b"").startswith(b"application/grpc"),
+        is_too_large,
+        sent.get(b"grpc-timeout", b""),
+        sent.get(b"grpc-encoding", b""),
+    )
+
+
 @lru_cache(maxsize=256)
 def _metadata_name(key: bytes) -> str:
     """Empty for a header that is no metadata."""
@@ -482,10 +516,6 @@ def _unknown_encoding(encoding: bytes) -> Refusal:
     if encoding in (b"", b"identity", *_WINDOW_BITS):
         return Refusal(400, "the request does not start as a gRPC message does, or lacks its grpc-encoding")
     return Refusal(501, f"grpc-encoding {quote(encoding.decode('latin-1'))} is not supported; use gzip or deflate")
-
-
-def _cut_short() -> RequestError:
-    return RequestError("the call ended in the middle of a request")
 
 
 def _one_too_many() -> RequestError:
