@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import fcntl
-import struct
-import termios
 from collections.abc import Sequence
 from typing import Any, Callable, Protocol
 
 import ngh2
+
+from envelopes._server.http.connection import unsent_bytes
 
 Headers = Sequence[tuple[bytes, bytes]]
 
 MOST_STREAMS = 1024  # a client keeps further calls in line by itself
 MOST_HEADER_BYTES = 1 << 14
 WINDOW_BYTES = 1 << 18  # what a stream may send before we have asked for it
-PIECE_BYTES = 1 << 20  # the most that is handed over for sending at once
+PIECE_BYTES = 1 << 18  # of a long message, how much is handed over for sending at a time
 
+_MOST_QUEUED_BYTES = 1 << 20  # of the messages that are handed over whole, and so are not charged
 _PING_AFTER_SECONDS, _PING_ANSWER_SECONDS = 30, 20
 _LEAST_PROGRESS_BYTES = 64  # TLS adds bytes of its own, and hides some, so the count of those delivered is rough
 _SETTINGS = {
@@ -122,9 +121,8 @@ class Connection(asyncio.Protocol):
             return 0
 
     def can_send_at_once(self, stream: int, size: int) -> bool:
-        return (
-            self._is_writable and size + self._http2.queued_body_size() <= PIECE_BYTES and size <= self.window(stream)
-        )
+        has_room = size + self._http2.queued_body_size() <= _MOST_QUEUED_BYTES
+        return self._is_writable and has_room and size <= self.window(stream)
 
     async def wait_to_send(self, stream: int) -> None:
         """Returns when little of the stream is left to send."""
@@ -143,12 +141,12 @@ class Connection(asyncio.Protocol):
         """Closes, if the caller has every answer. Closing sooner could make TCP throw their last bytes away."""
         for receiver in list(self._streams.values()):
             receiver.stop()
-        if not self._streams and not self._is_flush_due and not unsent_bytes(self.transport):
+        if not self._streams and not self._is_flush_due and not any(unsent_bytes(self.transport)):
             self._send(self._http2.terminate_connection)
 
     def tick(self, stall_seconds: float, idle_seconds: float) -> None:
         """Once a second. Time is counted in ticks, so that a server which was paused drops nobody."""
-        delivered = self._written - unsent_bytes(self.transport)
+        delivered = self._written - sum(unsent_bytes(self.transport))
         has_heard, has_sent = self._has_heard, abs(delivered - self._delivered) > _LEAST_PROGRESS_BYTES
         self._has_heard, self._delivered = False, delivered
         # A ping waits behind a long answer, so a caller who is reading that is alive too.
@@ -251,11 +249,3 @@ class Connection(asyncio.Protocol):
         self._is_open = False
         while self._streams:
             self._streams.popitem()[1].close()
-
-
-def unsent_bytes(transport: Any) -> int:
-    """Those in our buffer and in the socket's. Only the latter move while a reader is slow."""
-    in_socket = bytearray(4)
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # it is closed, or this is not Linux
-        fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, in_socket)
-    return int(transport.get_write_buffer_size() + struct.unpack("i", in_socket)[0])
