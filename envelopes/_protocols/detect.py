@@ -48,7 +48,10 @@ _PROTOBUF_PARSERS: dict[str, Callable[[Message, Model], Request]] = {
     tfserving_grpc.NAME: tfserving_grpc.parse,
 }
 # By the dialect that a call names: the codec that keeps layouts, and the class of its reply options.
-LAYOUT_CODECS = {"": (oip.CODEC, oip.ReplyOptions), "oip": (oip.CODEC, oip.ReplyOptions)}
+LAYOUT_CODECS = {
+    **dict.fromkeys(("", "oip"), (oip.CODEC, oip.ReplyOptions)),
+    **dict.fromkeys((v2_grpc.NAME, v2_grpc.STREAM_NAME), (v2_grpc.CODEC, v2_grpc.Answer)),
+}
 _RENDERERS = {
     oip.ReplyOptions: oip.render,
     tfserving.ReplyOptions: tfserving.render,

@@ -78,14 +78,17 @@ def first_field(start: bytes) -> bytes:
     return start[used : used + length]
 
 
-def before_last_field(start: Buffer, size: int, number: int) -> bytes | None:
-    """A quick way to skim the usual message of `size` bytes: short fields, and then one of this number to its end."""
+def last_field(start: Buffer, size: int, number: int) -> tuple[bytes, int] | None:
+    """A quick way through the usual large message, which has short fields and then one of this number to its end.
+
+    It gives those before it, and where its value starts.
+    """
     position, last_tag = 0, number << 3 | _LENGTH
     while position + 6 < len(start) and position < SKIMMED_FROM:
         tag, length = start[position], start[position + 1]
         if tag == last_tag:
             length, used = _varint(start, position + 1)
-            return bytes(start[:position]) if used + length == size else None
+            return (bytes(start[:position]), used) if used + length == size else None
         if tag & 0x87 != _LENGTH or length > 0x7F:
             break
         position += 2 + length

@@ -13,12 +13,13 @@ import numpy as np
 
 from envelopes._protocols import v2
 from envelopes._protocols.classification import top_classes
+from envelopes._protocols.layouts import Codec, Spec, Split, Writer, byte_count
 from envelopes._protocols.model import Model
 from envelopes._protocols.protobuf import (
     SKIMMED_FROM,
-    before_last_field,
     field,
     field_start,
+    last_field,
     messages,
     only_fields,
     parsed,
@@ -27,13 +28,13 @@ from envelopes._protocols.protobuf import (
     write_values,
 )
 from envelopes._protocols.v2_tensors import BinarySection
-from envelopes._tensors.datatypes import DTYPES, MAX_RANK, Misfit
+from envelopes._tensors.datatypes import MAX_RANK, Array, Misfit
 from envelopes._tensors.errors import RequestError, quote
 from envelopes._tensors.limits import check_input_count, check_row_count
 from envelopes._tensors.messages import Message, Reply, Request
 from envelopes._tensors.raw import Buffer, write_raw
 from envelopes._tensors.settings import Settings
-from envelopes._tensors.tensor import NO_PARAMETERS, Outputs, Parameters, Shape, Tensor, trusted_tensor
+from envelopes._tensors.tensor import Outputs, Parameters, Shape, Tensor, trusted_tensor
 
 NAME, STREAM_NAME = "v2_grpc", "v2_grpc_stream"
 # Tells the server a reply or a piece that is in protobuf from a handler's own bytes.
@@ -53,9 +54,10 @@ _CONTENTS_FIELDS = {
     "BYTES": "bytes_contents",
 }
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
-_UNCHECKED = DTYPES.keys() - {"BOOL", "BYTES"}  # any bytes of the right length are values of these
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
-_MOST_LAYOUTS = 1024
+_MOST_CACHED = 1024
+_MOST_SPLIT_BYTES = 1 << 20  # past this, the checks that a layout saves are a small part of the work
+_SIZE_BYTES = 4
 
 
 class Routing(NamedTuple):
@@ -84,6 +86,9 @@ class Answer:
         self.wanted = wanted
         self.is_raw = is_raw
         self.is_streamed = is_streamed
+
+    def for_id(self, id: str) -> Answer:
+        return Answer(self.model, id, self.wanted, self.is_raw, self.is_streamed)
 
     def render(self, outputs: Outputs[Tensor]) -> Reply:
         return Reply(self.piece(outputs), HEADERS)
@@ -125,18 +130,6 @@ class Answer:
         return tensor.shape if tensor.shape and not self.model.settings.stock else (tensor.size,)
 
 
-class _Layout(NamedTuple):
-    """What a request of raw numbers was found to mean. Callers send the same again and again, with other numbers."""
-
-    model: Model
-    inputs: list[tuple[str, str, Shape, Any]]  # each with its dtype
-    parameters: Parameters
-    wanted: Sequence[v2.WantedOutput]
-
-
-_layouts: dict[tuple[Any, ...], _Layout] = {}
-
-
 class _Contents(BinarySection):
     """A binary section in which each tensor has a buffer of its own."""
 
@@ -149,45 +142,28 @@ class _Contents(BinarySection):
 
 
 def routing(parts: Sequence[Buffer], size: int) -> Routing:
-    head: bytes | None
     others: Collection[int] = ()
     if size < SKIMMED_FROM:
         head = b"".join(parts)
-    elif (head := before_last_field(parts[0], size, _RAW_INPUT)) is not None:
-        others = (_RAW_INPUT,)
+    elif found := last_field(parts[0], size, _RAW_INPUT):
+        head, others = found[0], (_RAW_INPUT,)
     else:
         head, others = only_fields(parts, _ROUTING_FIELDS)
     request = parsed(messages().ModelInferRequest, head)
     is_raw = _RAW_INPUT in others or bool(request.raw_input_contents)
     if b"sequence_" not in head:
         return Routing(request.model_name, request.model_version, request.id, is_raw)
-    found = _read_parameters({name: request.parameters[name] for name in _SEQUENCE_PARAMETERS})
-    sequence_id, start, end = map(found.get, _SEQUENCE_PARAMETERS)
+    given = _read_parameters({name: request.parameters[name] for name in _SEQUENCE_PARAMETERS})
+    sequence_id, start, end = map(given.get, _SEQUENCE_PARAMETERS)
     sequence = str(sequence_id or ""), start is True, end is True  # to Triton, 0 is no id
     return Routing(request.model_name, request.model_version, request.id, is_raw, *sequence)
 
 
 def parse(message: Message, model: Model, is_streamed: bool = False) -> Request:
     request, raw = _taken_apart(message.body)
-    request_id = request.id or message.id
-    request.ClearField("id")
-    key: tuple[Any, ...] = (request.SerializeToString(), *map(len, raw)) if raw else ()
-    layout = _layouts.get(key)
-    if layout is not None and layout.model is model:
-        inputs = {
-            name: trusted_tensor(name, np.ndarray(shape, dtype, buffer), datatype)
-            for (name, datatype, shape, dtype), buffer in zip(layout.inputs, raw)
-        }
-        parameters = dict(layout.parameters) if layout.parameters else NO_PARAMETERS
-        return Request(inputs, parameters, Answer(model, request_id, layout.wanted, True, is_streamed))
     found = read(*_in_binary_form(request, raw, model.settings), model)
-    tensors = found.inputs.values()
-    if raw and len(key[0]) < SKIMMED_FROM and all(one.datatype in _UNCHECKED and not one.parameters for one in tensors):
-        if len(_layouts) == _MOST_LAYOUTS:
-            _layouts.clear()
-        described = [(one.name, one.datatype, one.shape, DTYPES[one.datatype]) for one in tensors]
-        _layouts[key] = _Layout(model, described, dict(found.parameters), found.wanted)
-    return Request(found.inputs, found.parameters, Answer(model, request_id, found.wanted, bool(raw), is_streamed))
+    answer = Answer(model, request.id or message.id, found.wanted, bool(raw), is_streamed)
+    return Request(found.inputs, found.parameters, answer)
 
 
 def parse_streamed(message: Message, model: Model) -> Request:
@@ -309,12 +285,12 @@ def _output(name: str, datatype: str, shape: Shape) -> Any:
     return messages().ModelInferResponse.InferOutputTensor(name=name, datatype=datatype, shape=shape)
 
 
-@lru_cache(maxsize=_MOST_LAYOUTS)
+@lru_cache(maxsize=_MOST_CACHED)
 def _plain_output(name: str, datatype: str, shape: Shape) -> bytes:
     return field(_OUTPUTS, _output(name, datatype, shape).SerializeToString())
 
 
-@lru_cache(maxsize=_MOST_LAYOUTS)
+@lru_cache(maxsize=_MOST_CACHED)
 def _names(name: str, version: str) -> bytes:
     return bytes(messages().ModelInferResponse(model_name=name, model_version=version).SerializeToString())
 
@@ -323,3 +299,41 @@ def _names(name: str, version: str) -> bytes:
 def _final_mark(is_last: bool) -> bytes:
     response = _with_parameters(messages().ModelInferResponse(), {"triton_final_response": is_last})
     return bytes(response.SerializeToString())
+
+
+def _split(body: Any, headers: Mapping[str, str]) -> Split | None:
+    """The head starts with the body's size, so that a layout cannot take a request past a limit."""
+    size = len(body)
+    try:
+        if size < SKIMMED_FROM:
+            request, raw = _taken_apart(body)
+        elif size <= _MOST_SPLIT_BYTES and (found := last_field(body, size, _RAW_INPUT)):
+            request, raw = parsed(messages().ModelInferRequest, found[0]), [bytearray(memoryview(body)[found[1] :])]
+        else:
+            return None
+    except RequestError:
+        return None
+    id = request.id
+    request.ClearField("id")
+    return (size.to_bytes(_SIZE_BYTES, "big") + request.SerializeToString(), id, raw) if raw else None
+
+
+def _declared(head: bytes) -> list[Spec]:
+    inputs = messages().ModelInferRequest.FromString(head[_SIZE_BYTES:]).inputs
+    return [(one.name, one.datatype, tuple(one.shape)) for one in inputs]
+
+
+def _writer(answer: Answer, outputs: Sequence[Spec], model: Model) -> Writer:
+    names, described = _names(model.name, model.version), b"".join(_plain_output(*spec) for spec in outputs)
+    starts = [field_start(_RAW_OUTPUT, byte_count(spec)) for spec in outputs]
+
+    def write(id: str, arrays: list[Array]) -> Reply:
+        parts: list[Any] = [names, field(_ID, id.encode()), described]
+        for start, array in zip(starts, arrays):
+            parts += start, array.view(np.uint8)
+        return Reply(b"".join(parts), HEADERS)
+
+    return write
+
+
+CODEC = Codec(_split, _declared, _writer)

@@ -1,16 +1,24 @@
 """Driven by tritonclient's own stubs, which also shows that they load beside ours."""
 
+import asyncio
 import json
 import queue
+import shutil
+import subprocess
 
 import grpc
 import numpy as np
 import pytest
+import requests
 import tritonclient.grpc as triton
+from google.protobuf.descriptor_pool import DescriptorPool
+from support.gateway import gateway
+from support.rig import HANDLERS, archive
 from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import triton_to_np_dtype
 
 from envelopes._protocols import protobuf
+from envelopes._server.grpc.services import METHODS
 
 pytestmark = pytest.mark.server
 
@@ -65,6 +73,30 @@ def test_raw_contents_are_answered_raw(client, datatype):
     array = np.arange(6).reshape(2, 3).astype(triton_to_np_dtype(datatype))
     result = client.infer("tokens", [tensor("x", array, datatype)], request_id="mine")
     assert (result.get_response().id, result.get_response().raw_output_contents) == ("mine", [array.tobytes()])
+    assert np.array_equal(result.as_numpy("x"), array)
+
+
+@pytest.mark.parametrize("length", [3, 3000, 30_000])
+@pytest.mark.parametrize("names", ["x", "xy"])
+def test_requests_that_differ_only_in_ids_and_numbers_get_their_own(stub, length, names):
+    def ask(number):
+        raw = [(np.arange(length, dtype="int32") + number + ord(name)).tobytes() for name in names]
+        inputs = [{"name": name, "datatype": "INT32", "shape": [1, length]} for name in names]
+        sent = service_pb2.ModelInferRequest(
+            model_name="tokens", id=f"é{number}", inputs=inputs, raw_input_contents=raw
+        )
+        return sent, stub.ModelInfer.future(sent, timeout=30)
+
+    for sent, call in [ask(number) for number in range(30)]:
+        response = call.result()
+        assert (response.id, response.raw_output_contents) == (sent.id, sent.raw_input_contents)
+        assert [(one.name, one.shape) for one in response.outputs] == [(name, [1, length]) for name in names]
+
+
+@pytest.mark.parametrize("compression", ["gzip", "deflate"])
+def test_a_compressed_request(client, compression):
+    array = np.arange(200_000, dtype="int32").reshape(1, -1)
+    result = client.infer("tokens", [tensor("x", array, "INT32")], compression_algorithm=compression)
     assert np.array_equal(result.as_numpy("x"), array)
 
 
@@ -206,3 +238,81 @@ def test_a_failure_after_a_chunk_is_the_streams_last_word(stub):
 def test_a_unary_call_to_a_streaming_handler_says_what_to_use(stub, hold):
     with pytest.raises(grpc.RpcError, match="ModelStreamInfer"):
         stub.ModelInfer(typed("BYTES", "bytes_contents", [bytes(hold.folder)], "rows", "stream"), timeout=30)
+
+
+def health(channel, service):
+    check = channel.unary_unary("/grpc.health.v1.Health/Check")
+    return check(messages.HealthCheckRequest(service=service).SerializeToString(), timeout=30)
+
+
+def test_the_standard_health_service(channel):
+    assert {health(channel, name) for name in ("", "liveness", "inference.GRPCInferenceService")} == {b"\x08\x01"}
+    with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+        health(channel, "absent")
+
+
+def test_reflection_describes_every_service_that_it_lists(channel):
+    def ask(**question):
+        call = channel.stream_stream("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")
+        (answer,) = call(iter([messages.ServerReflectionRequest(**question).SerializeToString()]), timeout=30)
+        return messages.ServerReflectionResponse.FromString(answer)
+
+    names = [one.name for one in ask(list_services="").list_services_response.service]
+    assert {"inference.GRPCInferenceService", "tensorflow.serving.PredictionService"} < set(names)
+    for name in names:
+        pool = DescriptorPool()
+        for file in reversed(ask(file_containing_symbol=name).file_descriptor_response.file_descriptor_proto):
+            pool.AddSerializedFile(file)
+        for method in pool.FindServiceByName(name).methods:
+            assert f"/{name}/{method.name}".encode() in METHODS
+    assert ask(file_containing_symbol="absent").error_response.error_code == Code.NOT_FOUND.value[0]
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
+def test_grpcurl_needs_no_proto_file(served):
+    def run(*arguments):
+        return subprocess.run(["grpcurl", "-plaintext", *arguments], capture_output=True, check=True, text=True).stdout
+
+    sent = {"model_name": "tokens", "inputs": [{"name": "x", "datatype": "FP32", "shape": [1]}]}
+    sent["inputs"][0]["contents"] = {"fp32_contents": [1.5]}
+    answer = json.loads(run("-d", json.dumps(sent), served.grpc, "inference.GRPCInferenceService/ModelInfer"))
+    assert answer["outputs"][0]["contents"] == {"fp32Contents": [1.5]}
+    assert json.loads(run(served.grpc, "grpc.health.v1.Health/Check")) == {"status": "SERVING"}
+    assert "rpc Predict" in run(served.grpc, "describe")
+
+
+def test_a_burst_a_streams_batches_and_a_stop(tmp_path):
+    config = {"batchSize": 50, "maxBatchDelay": 500, "jobQueueSize": 10_000}
+    archive(tmp_path, "tokens", HANDLERS / "probe_tensors.py", config)
+    sent = [typed("INT32", "int_contents", [number]) for number in range(5000)]
+    for request in sent:
+        request.inputs[0].shape.append(1)
+
+    async def burst(address):
+        async with grpc.aio.insecure_channel(address) as channel:
+            infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer
+            return await asyncio.gather(*[infer(request, timeout=100) for request in sent])
+
+    with gateway(tmp_path) as served, grpc.insecure_channel(served.grpc) as channel:
+        assert [one.outputs[0].contents.int_contents[0] for one in asyncio.run(burst(served.grpc))] == list(range(5000))
+        outgoing = queue.Queue()
+        for request in sent[:50]:
+            outgoing.put(request)
+        before = batched(served)
+        responses = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter(outgoing.get, None))
+        assert [next(responses).infer_response.outputs[0].contents.int_contents[0] for _ in range(50)] == [*range(50)]
+        assert batched(served) - before == 50 * 50
+        watched = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"", timeout=30)
+        assert next(watched) == b"\x08\x01"
+        served.process.terminate()
+        assert next(watched) == b"\x08\x02"
+        assert served.process.wait(15) == 0
+        with pytest.raises(grpc.RpcError, match="shutting down"):
+            next(responses)
+        outgoing.put(None)
+
+
+def batched(served):
+    """The sum, over all requests, of the size of the call in which each ran."""
+    lines = requests.get(f"{served.url}/metrics", timeout=30).text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith("envelopes_batch_size_sum"))

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote
 
 import ngh2
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from envelopes._engine.catalogue import Catalogue
 from envelopes._engine.plan import ModelSettings
@@ -153,7 +154,7 @@ class Wire:
         self.settle()
         tasks, budget = asyncio.all_tasks(self.loop), self.plane.budget
         self.loop.close()
-        assert not (self.errors or tasks or budget.held or budget.on_disk or budget.waiters)
+        assert (self.errors, tasks, budget.held, budget.on_disk, budget.waiters) == ([], set(), 0, 0, {})
         assert 500 not in self.statuses
 
     def do(self, function, *arguments):
@@ -243,20 +244,18 @@ def check_skimming(data, piece_size):
     try:
         routing = v2_grpc.routing([data[:piece_size], data[piece_size:]], len(data))
         rest, raw = protobuf.without_field(data, 7)
-    except RequestError as error:
-        assert whole is None or _has_a_group(whole), error
-        return
+    except RequestError:
+        if whole is None or _has_a_group(whole):
+            return
+        raise
     if whole is not None:
         assert routing[:4] == (whole.model_name, whole.model_version, whole.id, bool(whole.raw_input_contents))
         assert list(map(bytes, raw)) == list(whole.raw_input_contents)
         whole.ClearField("raw_input_contents")
-        assert messages.ModelInferRequest.FromString(bytes(rest)).SerializeToString(
-            deterministic=True
-        ) == whole.SerializeToString(deterministic=True)
+        ours = messages.ModelInferRequest.FromString(bytes(rest))
+        assert ours.SerializeToString(deterministic=True) == whole.SerializeToString(deterministic=True)
 
 
 def _has_a_group(message):
     """A wire type of proto2's, which no field of these messages has."""
-    from google.protobuf.unknown_fields import UnknownFieldSet
-
     return any(one.wire_type == 3 for one in UnknownFieldSet(message))

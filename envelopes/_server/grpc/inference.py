@@ -60,7 +60,7 @@ class Inference:
         """Takes the parts out of `request`, so that they can go as soon as a worker has them."""
         routing, self.record.hold = self.routing, request.hold
         servable = await self.rpc.plane.admit(self.record, routing.name, routing.version)
-        if getattr(servable, "reads_protobuf", True):
+        if servable.reads_protobuf:
             outcome = self.submit(request.parts[:], request.size)
         else:
             outcome = self._submit_translated(*await _sparing_loop(request.size, self._translate, servable, request))
@@ -171,7 +171,7 @@ def infer_at_once(rpc: Rpc, request: Received) -> bool:
     parts, size, hold = request
     routing, catalogue = v2_grpc.routing(parts, size), rpc.plane.catalogue
     servable = catalogue.lookup(routing.name, routing.version)
-    if servable is None or not getattr(servable, "reads_protobuf", True) or not servable.is_ready:
+    if servable is None or not servable.reads_protobuf or not servable.is_ready:
         return False
     assert rpc.record is not None
     inference = Inference(rpc, rpc.record, v2_grpc.NAME, routing)
