@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, TypeVar
 from urllib.parse import urlsplit
 
 import click
@@ -13,14 +14,83 @@ from click.core import ParameterSource
 
 from envelopes._cli.extras import require_extra
 from envelopes._cli.packing_options import FLAGS, packing_options
-from envelopes._cli.production_options import production_options
 from envelopes._cli.serve_model import with_model
 from envelopes._server.run.options import Options
 
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?")
+_USUAL_PORTS = {"http": "80", "https": "443"}
 _PORT = click.IntRange(0, 65535)
 _SECONDS = click.FloatRange(0, 10**7, min_open=True)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+# Those of `torchserve --start`, each with any short form, and the key of the configuration that it sets.
+_TORCHSERVES_FLAGS = {
+    "models": ("load_models",),
+    "workflow_store": ("workflow_store",),
+    "disable_token_auth": ("--dt", "disable_token_authorization"),
+    "enable_model_api": ("enable_model_api",),
+    "plugins_path": ("--ppath", "plugins_path"),
+    "cpp_log_config": ("cpp_log_config",),
+    "log_config": ("log_config",),
+    "no_config_snapshots": ("--ncs", ""),
+    "start": ("",),
+    "foreground": ("",),
+    "stop": ("",),
+}
+_SWITCHES = ("disable_token_auth", "enable_model_api", "no_config_snapshots", "start", "foreground", "stop")
+_NOT_WITH_ATTACH = {
+    "drop_in",
+    "watch",
+    "management_port",
+    "management_key_file",
+    "state_file",
+    "autoscale",
+    "on_demand",
+}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+
+
+def _read_file_name(context: Any, parameter: Any, text: str | None) -> Path | None:
+    """An empty name is what a shell makes of a variable that is not set. It must not mean "no keys"."""
+    if text == "":
+        raise click.ClickException(f"{parameter.opts[0]} was given an empty name; name a file")
+    return None if text is None else Path(text)
+
+
+def _read_origins(context: Any, parameter: Any, texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(text if text == "*" else _as_browsers_send(text) for text in texts)
+
+
+def _as_browsers_send(origin: str) -> str:
+    match = _ORIGIN.fullmatch(origin.strip().lower())
+    if match is None:
+        raise click.ClickException(
+            f"--cors-origin takes * or one origin with no path, such as https://app.example.com, not {origin!r}"
+        )
+    scheme, host, port = match.groups()
+    return f"{scheme}://{host}" if port in (None, _USUAL_PORTS.get(scheme)) else f"{scheme}://{host}:{port}"
+
+
+def _file_option(flag: str, help: str) -> Callable[[_Command], _Command]:
+    return click.option(flag, callback=_read_file_name, metavar="FILE", help=help)
+
+
+def _torchserves_flags(command: _Command) -> _Command:
+    for name, (*others, _) in _TORCHSERVES_FLAGS.items():
+        flags = "--" + name.replace("_", "-"), *others
+        command = click.option(*flags, name, is_flag=name in _SWITCHES, default=None, hidden=True)(command)
+    return command
+
+
+class _Serve(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """TorchServe's --models takes any number of words."""
+        if "--models" in args:
+            first = args.index("--models") + 1
+            end = next((at for at in range(first, len(args)) if args[at].startswith("-")), len(args))
+            args = [*args[:first], ",".join(args[first:end]), *args[end:]]
+        return super().parse_args(ctx, args)
 
 
 def _read_size(context: Any, parameter: Any, text: str | None) -> int | None:
@@ -47,7 +117,7 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
     return urls
 
 
-@click.command()
+@click.command(cls=_Serve)
 @click.argument("model", required=False)
 @click.option(
     "--model-store",
@@ -77,7 +147,7 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
     help="All bodies held at once.  [default: 4 of the largest]",
 )
 @click.option("--ts-config", type=_FILE, help="A config.properties with further settings for TorchServe.")
-@click.option("--drop-in", is_flag=True, help="Take --ts-config as torchserve --start would, addresses and all.")
+@click.option("--drop-in", is_flag=True, help="Take the configuration and flags of torchserve --start.")
 @click.option(
     "--attach",
     nargs=2,
@@ -106,7 +176,33 @@ def _read_urls(context: Any, parameter: Any, urls: tuple[str, str] | None) -> tu
 )
 @click.option("--verbose", is_flag=True, help="Show all that workers and TorchServe print.")
 @click.option("--watch", is_flag=True, help="Follow changes to the store, or to the files of MODEL.")
-@production_options
+@_file_option("--state-file", "Where choices made at run time are kept.  [default: .envelopes-state.json in the store]")
+@click.option("--no-state", is_flag=True, help="Neither read nor write that file.")
+@click.option("--autoscale", is_flag=True, help="Let workers follow the queue, between minWorkers and maxWorkers.")
+@click.option("--on-demand", is_flag=True, help="Load each model on its first request.")
+@click.option(
+    "--idle-seconds",
+    type=_SECONDS,
+    default=300,
+    metavar="SECONDS",
+    show_default=True,
+    help="When a spare worker, or a model loaded on demand, goes.",
+)
+@_file_option("--api-key-file", "Callers must send one of these keys, one a line, as a bearer token.")
+@_file_option("--management-key-file", "The same, for the management port.")
+@_file_option("--tls-cert", "A PEM certificate and its chain, for TLS on every port.")
+@_file_option("--tls-key", "That certificate's PEM key.")
+@_file_option("--tls-client-ca", "Callers must show a certificate from one of these CAs.")
+@click.option(
+    "--cors-origin",
+    "cors_origins",
+    multiple=True,
+    callback=_read_origins,
+    metavar="ORIGIN",
+    help="Let pages from this origin call from a browser. Repeatable; * is any.",
+)
+@click.option("--access-log", metavar="FILE", help="Write a JSON line for each request; - is standard output.")
+@_torchserves_flags
 @packing_options
 def serve(model: str | None, **flags: Any) -> None:
     """Serve a model, or a store's models, over HTTP and gRPC, until Ctrl-C.
@@ -114,21 +210,43 @@ def serve(model: str | None, **flags: Any) -> None:
     MODEL is an archive, or whatever `envelopes pack` takes, with that command's options.
     """
     packing = {name: flags.pop(name) for name in FLAGS}
-    source_of = click.get_current_context().get_parameter_source
-    flags["given"] = frozenset(name for name in flags if source_of(name) != ParameterSource.DEFAULT)
-    if flags["drop_in"] and (model or packing["handler"]):
+    options = _options(click.get_current_context(), flags)
+    if options.drop_in and (model or packing["handler"]):
         raise click.ClickException("--drop-in serves the models that load_models names; leave MODEL out")
-    if flags["grpc_port"] is None:
-        flags["grpc_port"] = flags["http_port"] and (flags["http_port"] + 1) % 65536
     _check_platform()
-    with with_model(Options(**flags), model, packing) as options:
+    with with_model(options, model, packing) as options:
         _check(options)
         _run(options)
 
 
+def options_of(words: Sequence[str]) -> Options:
+    """For a program that hosts the server of a store. Raises `click.ClickException`."""
+    context = serve.make_context("serve", list(words))
+    flags = dict(context.params)
+    if any(flags.pop(name) not in (None, ()) for name in ("model", *FLAGS)):
+        raise click.ClickException("only a store can be served here; pack the model first")
+    options = _options(context, flags)
+    _check(options)
+    return options
+
+
+def _options(context: click.Context, flags: dict[str, Any]) -> Options:
+    theirs = {name: value for name in _TORCHSERVES_FLAGS if (value := flags.pop(name))}
+    if theirs and not flags["drop_in"]:
+        raise click.ClickException(f"--{min(theirs).replace('_', '-')} is a flag of torchserve; it needs --drop-in")
+    if "stop" in theirs:
+        raise click.ClickException("this server runs in the foreground; stop it with Ctrl-C or SIGTERM")
+    given = frozenset(name for name in flags if context.get_parameter_source(name) != ParameterSource.DEFAULT)
+    keys = {_TORCHSERVES_FLAGS[name][-1]: "true" if value is True else value for name, value in theirs.items()}
+    flags["no_state"] |= "no_config_snapshots" in theirs
+    if flags["grpc_port"] is None:
+        flags["grpc_port"] = flags["http_port"] and (flags["http_port"] + 1) % 65536
+    return Options(**flags, given=given, properties=tuple((key, value) for key, value in keys.items() if key))
+
+
 def _check(options: Options) -> None:
     model_store, attach = options.model_store, options.attach
-    if attach and (names := options.given & {"drop_in", "watch", "management_port", "management_key_file"}):
+    if attach and (names := options.given & _NOT_WITH_ATTACH):
         flag = "--" + min(names).replace("_", "-")
         raise click.ClickException(f"{flag} cannot go with --attach, where that TorchServe manages its own models")
     if "management_host" in options.given and options.management_port is None and not options.drop_in:
@@ -143,6 +261,12 @@ def _check(options: Options) -> None:
         )
     if attach and options.ts_config:
         raise click.ClickException("--ts-config cannot change a TorchServe that already runs; leave it out")
+    if options.state_file and options.no_state:
+        raise click.ClickException("--state-file cannot go with --no-state or --ncs; leave one out")
+    if "idle_seconds" in options.given and not (options.autoscale or options.on_demand):
+        raise click.ClickException("--idle-seconds goes with --autoscale or --on-demand; give one, or leave it out")
+    if options.engine == "torchserve" and (options.autoscale or options.on_demand):
+        raise click.ClickException("--autoscale and --on-demand need the native engine; leave --engine out")
     if options.key_file and not attach:
         raise click.ClickException("--key-file goes with --attach; for your callers' keys, use --api-key-file")
     if model_store is not None and not model_store.is_dir():
@@ -159,10 +283,6 @@ def _check_platform() -> None:
 
 
 def _run(options: Options) -> None:
-    # gRPC reads these as it is imported. Its fork handlers would otherwise run, and complain, as we start an engine.
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-
     from envelopes._engine.errors import LaunchError
     from envelopes._server.run import supervisor
 

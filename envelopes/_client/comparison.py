@@ -35,6 +35,8 @@ from envelopes._tensors.media import JSON_LINES_TYPES, NPZ
 from envelopes._tensors.messages import Message
 from envelopes._tensors.tensor import Tensor
 
+TOLERANCE = 1e-5
+
 _SHOWN_DIFFERENCES = 10
 # Any other error that both give, such as a 404 or a 401, says nothing about the two models.
 _REFUSALS_OF_THE_FILE = (400, 406, 413, 415, 422)
@@ -55,6 +57,11 @@ class Server(NamedTuple):
 
     def post(self, body: bytes, media_type: str) -> requests.Response:
         return self.transport.send("", body, {"content-type": self.headers.get("content-type", media_type)})
+
+
+class Difference(NamedTuple):
+    text: str
+    gap: float = 0  # between numbers
 
 
 class Verdict(enum.Enum):
@@ -81,7 +88,7 @@ def compare_file(path: Path, a: Server, b: Server, tolerance: float) -> tuple[Ve
         return Verdict.REFUSED if status in _REFUSALS_OF_THE_FILE else Verdict.FAILED, errors
     content, other = (content_of(message_of(answer, answer.content), body) for answer in answers)
     found = differences(content, other, tolerance)
-    shown = list(islice(found, _SHOWN_DIFFERENCES))
+    shown = [one.text for one in islice(found, _SHOWN_DIFFERENCES)]
     if more := sum(1 for _ in found):
         shown.append(f"and {more:,} more")
     if shown:
@@ -109,12 +116,12 @@ def content_of(answer: Message, request_body: bytes) -> Any:
     with contextlib.suppress(ValueError, RecursionError, csv.Error):
         if JSON_LENGTH_HEADER in answer.headers or media_type == SAGEMAKER_BINARY:
             found = v2.read_response(answer)
-            entries = [{"name": name, **_entry(tensor)} for name, tensor in found.outputs.items()]
+            entries = [{"name": name, **entry_of(tensor)} for name, tensor in found.outputs.items()]
             return _steady({"id": found.id, "outputs": entries, "parameters": found.outputs.parameters}, request_body)
         if body.startswith(npy.NPY_MAGIC):
-            return _entry(npy.read_npy("", body, UNLIMITED))
+            return entry_of(npy.read_npy("", body, UNLIMITED))
         if media_type == NPZ:
-            return {name: _entry(tensor) for name, tensor in npy.read_npz(body, UNLIMITED).items()}
+            return {name: entry_of(tensor) for name, tensor in npy.read_npz(body, UNLIMITED).items()}
         if media_type == "text/csv":
             return [list(map(_cell, row)) for row in csv.reader(io.StringIO(body.decode(), newline=""))]
         if media_type in JSON_LINES_TYPES:
@@ -173,7 +180,7 @@ def _flat(data: Any) -> list[Any]:
     return values
 
 
-def _entry(tensor: Tensor) -> dict[str, Any]:
+def entry_of(tensor: Tensor) -> dict[str, Any]:
     flat = tensor.numpy().ravel()
     data = list(map(text_or_base64, flat)) if flat.dtype == DTYPES["BYTES"] else python_values(flat)
     return {"datatype": tensor.datatype, "shape": list(tensor.shape), "data": data}
@@ -185,46 +192,49 @@ def _cell(text: str) -> Any:
     return int(text) if text.strip().lstrip("+-").isdigit() else float(text)
 
 
-def differences(a: Any, b: Any, tolerance: float, path: str = "") -> Iterator[str]:
+def differences(a: Any, b: Any, tolerance: float, path: str = "") -> Iterator[Difference]:
     """Floats may be `tolerance` apart. Integers, which may be classes or ids, must be equal."""
     where = path or "the body"
     if isinstance(a, dict) and isinstance(b, dict):
         for key in {**a, **b}:
             inner = f"{path}.{key}" if path else str(key)
             if key not in a or key not in b:
-                yield f"{inner}: only in {'A' if key in a else 'B'}, as {quote(a[key] if key in a else b[key])}"
+                yield Difference(
+                    f"{inner}: only in {'A' if key in a else 'B'}, as {quote(a[key] if key in a else b[key])}"
+                )
             elif key == "shape" and a[key] != b[key]:
-                yield f"{inner}: {_versus(a[key], b[key])}"
+                yield Difference(f"{inner}: {_versus(a[key], b[key])}")
             else:
                 yield from differences(a[key], b[key], tolerance, inner)
     elif isinstance(a, list) and isinstance(b, list):
         yield from _list_differences(a, b, tolerance, path)
     elif type(a) in _NUMBERS and type(b) in _NUMBERS:
-        if _gap(a, b, tolerance):
-            yield f"{where}: {_versus(a, b)}"
+        if gap := _gap(a, b, tolerance):
+            yield Difference(f"{where}: {_versus(a, b)}", gap)
     elif type(a) is not type(b):
-        yield f"{where}: {_versus(a, b)}"
+        yield Difference(f"{where}: {_versus(a, b)}")
     elif a != b:
         documents = _document(a), _document(b)
         if None not in documents:  # JSON text in a BYTES element, whose floats get the tolerance too
             yield from differences(*documents, tolerance, path)
         else:
-            yield f"{where}: {_text_difference(a, b) if isinstance(a, (str, bytes)) else _versus(a, b)}"
+            yield Difference(f"{where}: {_text_difference(a, b) if isinstance(a, (str, bytes)) else _versus(a, b)}")
 
 
-def _list_differences(a: list[Any], b: list[Any], tolerance: float, path: str) -> Iterator[str]:
+def _list_differences(a: list[Any], b: list[Any], tolerance: float, path: str) -> Iterator[Difference]:
     where = path or "the body"
     (shape, values), (other_shape, others) = _as_grid(a), _as_grid(b)
     if shape != other_shape and (len(a) != len(b) or _are_numbers(values + others)):
-        yield f"{where}: shape {_versus(shape, other_shape)}"
+        yield Difference(f"{where}: shape {_versus(shape, other_shape)}")
     elif _are_numbers(values + others):
         gaps = {at: gap for at, (x, y) in enumerate(zip(values, others)) if x != y and (gap := _gap(x, y, tolerance))}
         if gaps:
             worst = max(gaps, key=gaps.__getitem__)
             place = "".join(f"[{index}]" for index in np.unravel_index(worst, shape))
-            yield (
+            yield Difference(
                 f"{where}: {len(gaps):,} of {len(values):,} values differ, by up to {gaps[worst]:.3g}; "
-                f"at {place}, {_versus(values[worst], others[worst])}"
+                f"at {place}, {_versus(values[worst], others[worst])}",
+                max(filter(math.isfinite, gaps.values()), default=math.inf),
             )
     else:
         for index, (x, y) in enumerate(zip(a, b)):

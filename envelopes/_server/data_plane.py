@@ -15,6 +15,7 @@ from envelopes._protocols.detect import DIALECT_HEADER, END_MARK_HEADER
 from envelopes._server.budget import Budget
 from envelopes._server.observe.metrics import Metrics
 from envelopes._server.observe.record import RequestRecord
+from envelopes._server.traffic import Split
 from envelopes._tensors.errors import quote
 
 Document = dict[str, Any]
@@ -39,6 +40,8 @@ class Limits(NamedTuple):
 
 
 class DataPlane:
+    is_drop_in = False
+
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self.engine = engine
         self.catalogue = engine.catalogue
@@ -46,6 +49,8 @@ class DataPlane:
         self.budget = Budget(max_pending_bytes, self.stall_seconds)
         self.metrics = Metrics(engine, self.budget)
         self.observers = [self.metrics.count]  # each is given every request, once it has ended
+        self.splits: dict[str, Split] = {}  # by the model's name
+        self.is_starting = False  # the default versions have yet to be chosen
         self.is_draining = False
 
     def observe(self, record: RequestRecord) -> None:
@@ -56,7 +61,17 @@ class DataPlane:
             observer(record)
 
     def why_not_ready(self) -> str | None:
-        return "the server is shutting down" if self.is_draining else self.catalogue.why_not_ready()
+        if self.is_draining:
+            return "the server is shutting down"
+        return self.catalogue.why_not_ready() or ("a new version is loading" if self.is_starting else None)
+
+    def choose(self, record: RequestRecord, name: str, version: str, sequence_id: str = "") -> Servable | None:
+        """The version that should answer. It is the same each time that one request, or one sequence, asks."""
+        if not version and name in self.splits:
+            key = sequence_id or record.headers.get("ts_request_sequence_id") or record.id
+            if servable := self.splits[name].pick(key):
+                return servable
+        return self.catalogue.lookup(name, version)
 
     async def find(self, record: RequestRecord, name: str, version: str) -> Servable:
         if self.catalogue.trouble or self.catalogue.lookup(name, version) is None:
@@ -66,17 +81,18 @@ class DataPlane:
 
     async def admit(self, record: RequestRecord, name: str, version: str) -> Servable:
         """The servable for an inference request, if it can take one."""
-        servable = record.servable = self.catalogue.lookup(name, version)
+        servable = record.servable = self.choose(record, name, version)
         if servable is None or not servable.is_ready or self.catalogue.trouble:
             await self.engine.refresh(name)
-            servable = record.servable = self.catalogue.find(name, version)
+            found = self.catalogue.find(name, version)
+            servable = record.servable = self.choose(record, name, version) or found
             if not servable.takes_requests:
                 raise servable.unavailable()
         return servable
 
     def infer(self, record: RequestRecord, name: str, version: str, call: Call) -> asyncio.Future[Outcome]:
         """As `Engine.infer`. The model is looked up only now: a rollout may have replaced it while the body came."""
-        servable = record.servable = self.catalogue.lookup(name, version)
+        servable = record.servable = self.choose(record, name, version, call.sequence_id)
         call.names_version = bool(version)
         if servable is None or not servable.is_ready or self.catalogue.trouble:
             return asyncio.ensure_future(self._submit_once_admitted(record, name, version, call))
@@ -93,6 +109,8 @@ class DataPlane:
         if record.hold is not None:
             record.hold.assign(servable.name)
         record.call = call
+        if servable.name in self.splits and not call.names_version:
+            return self.splits[servable.name].infer(servable, call)
         return self.engine.infer(servable, call)
 
     async def v2_metadata(self, servable: Servable) -> Document:

@@ -24,7 +24,7 @@ def reply(*entries, **fields):
 
 def found(a, b):
     contents = [content_of(one if isinstance(one, Message) else message(one), b'{"id": "mine"}') for one in (a, b)]
-    return "\n".join(differences(*contents, 1e-5))
+    return "\n".join(one.text for one in differences(*contents, 1e-5))
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from envelopes._engine.plan import plan_for
 from envelopes._engine.torchserve import configuration
 from envelopes._engine.torchserve.java import find_java
 from envelopes._engine.torchserve.logs import LogReader
-from envelopes._server.run.first_models import first_models
-from envelopes._server.run.properties import read_properties, size_limit, with_defaults
+from envelopes._server.run.configuration import read_properties, size_limit, with_defaults
+from envelopes._server.run.preparation import first_models
 
 SNAPSHOT_SETTINGS = {"defaultVersion": False, "minWorkers": 1, "maxWorkers": 1, "batchSize": 1, "maxBatchDelay": 1}
 

@@ -22,7 +22,7 @@ def handle(rows, context):
     return rows and [{"row": repr(row), "name": context.model_name, "batch": size} for row in rows]
 """
 TORCHSERVE = SCRIPTS / "torchserve", "--start", "--foreground", "--ncs", "--model-store", "store"
-DROP_IN = SCRIPTS / "envelopes", "serve", "--drop-in"
+DROP_IN = SCRIPTS / "envelopes", "serve", "--drop-in", *TORCHSERVE[1:]
 INFER, MANAGE = "inference", "management"
 TEXT = {"headers": {"Content-Type": "text/plain"}}
 SCRIPT = [
@@ -54,6 +54,13 @@ SCRIPT = [
     (MANAGE, "GET", "/models/m/all", {}),
     (MANAGE, "GET", "/models?limit=1", {}),
     (MANAGE, "GET", "/models?limit=5&next_page_token=1", {}),
+    (MANAGE, "GET", "/models?limit=&next_page_token=", {}),
+    (MANAGE, "GET", "/models?limit=-1", {}),
+    (MANAGE, "GET", "/models?limit=1&next_page_token=-1", {}),
+    (MANAGE, "PUT", "/models/legacy?number_gpu=10&timeout=0&min_worker=&synchronous=true", {}),
+    (MANAGE, "POST", "/models?url=m.mar&model_name=zero&startup_timeout=0&initial_workers=-1&batch_size=", {}),
+    (MANAGE, "DELETE", "/models/zero/?timeout=0", {}),
+    (MANAGE, "GET", "/workflows", {}),
     (MANAGE, "PUT", "/models/m/3.0/set-default", {}),
     (MANAGE, "PUT", "/models/m/2.0/set-default", {}),
     (INFER, "POST", "/predictions/m", {}),

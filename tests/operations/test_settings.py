@@ -7,9 +7,9 @@ from support.rollouts import pack, saying
 
 from envelopes._engine import console
 from envelopes._engine.errors import LaunchError
+from envelopes._server.run.configuration import warnings_about
 from envelopes._server.run.options import Options
 from envelopes._server.run.preparation import prepare
-from envelopes._server.run.unused_keys import warnings_about
 
 OPEN = "model_store=store\ndisable_token_authorization=true\n"
 
@@ -44,7 +44,7 @@ def test_torchserves_own_defaults(dropped_in):
         8082,
         7070,
     )
-    assert (prepared.plans, drop_in.is_plain, drop_in.may_change_models) == ((), True, False)
+    assert (prepared.first.plans, drop_in.is_plain, drop_in.may_change_models) == ([], True, False)
     assert (prepared.properties["decode_input_request"], prepared.properties["job_queue_size"]) == ("true", "100")
 
 
@@ -53,7 +53,7 @@ def test_torchserves_own_defaults(dropped_in):
     [("all", ["m 2", "m 1"]), ("1.mar, 2.mar", ["m 1", "m 2"]), ("a=/x/2.mar", ["a 2"]), ("standalone", [])],
 )
 def test_load_models_gives_the_default_first(dropped_in, listed, loaded):
-    assert [f"{plan.name} {plan.version}" for plan in dropped_in(f"{OPEN}load_models={listed}").plans] == loaded
+    assert [f"{plan.name} {plan.version}" for plan in dropped_in(f"{OPEN}load_models={listed}").first.plans] == loaded
 
 
 def test_each_address_has_tls_or_not_and_grpc_stays_on_loopback(dropped_in):

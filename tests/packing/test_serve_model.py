@@ -17,7 +17,7 @@ from support.gateway import gateway, survivors
 from support.rig import wait_for
 
 from envelopes import Schema, TensorHandler
-from envelopes._server.run.example import example_call
+from envelopes._server.run.progress import example_call
 from envelopes.testing import LocalModel
 
 SAYS = """import envelopes

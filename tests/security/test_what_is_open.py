@@ -7,7 +7,7 @@ import pytest
 from envelopes._engine.errors import LaunchError
 from envelopes._server.access import Access
 from envelopes._server.http.server import Listener
-from envelopes._server.run import access
+from envelopes._server.run import ports
 
 KEYS, TLS, MUTUAL = object(), SimpleNamespace(is_mutual=False), SimpleNamespace(is_mutual=True)
 
@@ -15,7 +15,7 @@ KEYS, TLS, MUTUAL = object(), SimpleNamespace(is_mutual=False), SimpleNamespace(
 @pytest.fixture
 def said(monkeypatch):
     lines = []
-    monkeypatch.setattr(access, "say", lines.append)
+    monkeypatch.setattr(ports, "say", lines.append)
     return lines
 
 
@@ -36,22 +36,22 @@ def listener(host, rules):
     ],
 )
 def test_the_inference_port(said, host, rules, flags):
-    access.check_inference(listener(host, rules))
+    ports.check_inference(listener(host, rules))
     assert [flag for line in said for flag in ("--api-key-file", "--tls-cert") if flag in line] == flags
 
 
 def test_grpc_on_a_host_of_its_own(said):
     inference = listener("127.0.0.1", Access())
     inference.hosts.append("0.0.0.0")
-    access.check_inference(inference)
+    ports.check_inference(inference)
     assert ["0.0.0.0" in line for line in said] == [True]
 
 
 def test_management_off_loopback_needs_its_own_key(said):
-    access.check_management(listener("0.0.0.0", Access(KEYS, TLS)), Access())
-    access.check_management(listener("127.0.0.1", Access()), Access())
+    ports.check_management(listener("0.0.0.0", Access(KEYS, TLS)), Access())
+    ports.check_management(listener("127.0.0.1", Access()), Access())
     assert said == []
     with pytest.raises(LaunchError, match="--management-key-file"):
-        access.check_management(listener("0.0.0.0", Access(tls=MUTUAL)), Access(KEYS))
-    access.check_management(listener("127.0.0.1", Access()), Access(KEYS))
+        ports.check_management(listener("0.0.0.0", Access(tls=MUTUAL)), Access(KEYS))
+    ports.check_management(listener("127.0.0.1", Access()), Access(KEYS))
     assert "--management-key-file" in said[0]

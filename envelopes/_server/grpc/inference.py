@@ -168,12 +168,12 @@ class Inference:
 
 
 def infer_at_once(rpc: Rpc, request: Received) -> bool:
+    assert rpc.record is not None
     parts, size, hold = request
-    routing, catalogue = v2_grpc.routing(parts, size), rpc.plane.catalogue
-    servable = catalogue.lookup(routing.name, routing.version)
+    routing = v2_grpc.routing(parts, size)
+    servable = rpc.plane.choose(rpc.record, routing.name, routing.version, routing.sequence_id)
     if servable is None or not servable.reads_protobuf or not servable.is_ready:
         return False
-    assert rpc.record is not None
     inference = Inference(rpc, rpc.record, v2_grpc.NAME, routing)
     rpc.record.hold = hold
     rpc.work = inference.submit(parts, size)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -17,13 +15,7 @@ _FLAGS = ("continuousBatching", "useJobTicket", "useVenv")
 _SEQUENCES = {"sequenceMaxIdleMSec": 0, "sequenceTimeoutMSec": 0, "maxNumSequence": 0, "maxSequenceJobQueueSize": 0}
 
 
-def url_of(servable: Servable, store: Path) -> str:
-    assert servable.plan is not None
-    path = servable.plan.archive.path
-    return os.path.relpath(path, store) if store in path.parents else str(path)
-
-
-def description(servable: Servable, store: Path, was_loaded_at_start: bool, queue_depth: int | None) -> dict[str, Any]:
+def description(servable: Servable, url: str, was_loaded_at_start: bool, queue_depth: int | None) -> dict[str, Any]:
     assert servable.plan is not None
     archive, settings = servable.plan.archive, servable.settings
     config, torchrun = archive.config, archive.config.get("torchrun")
@@ -33,7 +25,7 @@ def description(servable: Servable, store: Path, was_loaded_at_start: bool, queu
     return {
         "modelName": servable.name,
         "modelVersion": servable.version,
-        "modelUrl": url_of(servable, store),
+        "modelUrl": url,
         "runtime": archive.manifest.get("runtime", "python"),
         "minWorkers": max(settings.min_workers, len(servable.workers) if settings.min_workers < 0 else 0),
         "maxWorkers": max(settings.max_workers, len(servable.workers) if settings.max_workers < 0 else 0),

@@ -11,9 +11,8 @@ from envelopes._engine.servable import Servable
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.http.request import HttpRequest
 from envelopes._server.http.routing import POST, Route, document
-from envelopes._server.management.inventory import Entry, Fingerprint
-from envelopes._server.management.manager import Manager, until_loaded
-from envelopes._server.management.parameters import Parameters, bad_request
+from envelopes._server.management.calls import Parameters, bad_request
+from envelopes._server.management.manager import Manager, archive_of, is_from
 from envelopes._server.observe.record import RequestRecord
 from envelopes._tensors.errors import quote
 from envelopes._tensors.messages import Reply
@@ -35,9 +34,9 @@ class RepositoryApi:
     async def _index(self, plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
         only_ready = (await Parameters.of(request, "ready")).flag("ready", False)
         states = {
-            (entry.archive.name, entry.archive.version): {"state": "UNAVAILABLE", "reason": "unloaded"}
-            for entry in (await self._entries()).values()
-            if entry.archive
+            (archive.name, archive.version): {"state": "UNAVAILABLE", "reason": "unloaded"}
+            for archive in (await self._archives()).values()
+            if not isinstance(archive, str)
         }
         states |= {(one.name, one.version): _state(one) for one in self._catalogue.servables()}
         listed = [
@@ -50,37 +49,31 @@ class RepositoryApi:
         if (await Parameters.of(request, "parameters")).raw("parameters"):
             raise bad_request("a load takes no parameters, config or files; put the archive in the model store")
         await self._manager.start(self._match_store(name))
-        return Reply(b"")
+        return self._done()
 
     async def _match_store(self, name: str) -> None:
         """Loads the versions that are new or changed, and only then unloads those that the store no longer holds."""
         manager = self._manager
         async with manager.lock(name):
-            for archive, fingerprint in (found := await self._versions_in_store(name)):
+            for archive in (found := await self._versions_in_store(name)):
                 same = manager.exactly(name, archive.version)
-                if same is None or same.load_error or not manager.is_current(same, fingerprint):
-                    same = await manager.roll_out(archive, name, fingerprint, same)
-                if not same.is_ready:
-                    await manager.engine.scale(same, *(max(count, 1) for count in same.settings[:2]))
-                    await until_loaded(same)
-                if not same.is_ready:
-                    raise same.unavailable()
+                if same is None or same.load_error or not is_from(same, archive):
+                    same = await manager.roll_out(archive, name, same, is_asked=True)
+                await manager.make_ready(same, same.settings)
             for servable in self._catalogue.versions(name):
-                if servable.version not in [archive.version for archive, _ in found]:
-                    await manager.unload(servable)
+                if servable.version not in [archive.version for archive in found]:
+                    await manager.unregister(servable)
 
-    async def _versions_in_store(self, name: str) -> list[tuple[Archive, Fingerprint]]:
+    async def _versions_in_store(self, name: str) -> list[Archive]:
         """The highest first, so that a model which was not loaded starts with that as its default."""
-        entries = await self._entries()
-        in_use = {one.plan.archive.path for one in self._catalogue.versions(name) if one.plan}
-        found: dict[str, tuple[Archive, Fingerprint]] = {}
-        for path, (fingerprint, archive, error) in entries.items():
-            if archive is None and (path in in_use or path.name.partition(".")[0] == name):
-                raise bad_request(error)
-            if archive is not None and archive.name == name:
-                if twin := found.get(archive.version):
-                    raise bad_request(f"{twin[0].path} and {path} are both version {archive.version}; remove one")
-                found[archive.version] = archive, fingerprint
+        in_use = {archive_of(one).path for one in self._catalogue.versions(name)}
+        found: dict[str, Archive] = {}
+        for path, archive in (await self._archives()).items():
+            if isinstance(archive, str):
+                if path in in_use or path.name.partition(".")[0] == name:
+                    raise bad_request(archive)
+            elif archive.name == name and (twin := found.setdefault(archive.version, archive)) is not archive:
+                raise bad_request(f"{twin.path} and {path} are both version {archive.version}; remove one")
         if not found:
             raise bad_request(f"failed to load {quote(name)}: the model store has no archive of that model")
         return [found[version] for version in sorted(found, key=version_order, reverse=True)]
@@ -91,20 +84,24 @@ class RepositoryApi:
             raise bad_request(f"parameters must be a JSON object, not {quote(own)}")
         Parameters(own.items(), ["unload_dependents"]).flag("unload_dependents", False)  # no model has dependents
         if self._catalogue.lookup(name) is None:
-            if not any(entry.archive and entry.archive.name == name for entry in (await self._entries()).values()):
+            if not any(isinstance(one, Archive) and one.name == name for one in (await self._archives()).values()):
                 raise Refusal(404, f"model {quote(name)} is not found")
         await self._manager.start(self._unload_all(name))
-        return Reply(b"")
+        return self._done()
 
     async def _unload_all(self, name: str) -> None:
         """The default goes last, so that no request meets another version on the way."""
         async with self._manager.lock(name):
             for servable in sorted(self._catalogue.versions(name), key=self._catalogue.is_default):
-                await self._manager.unload(servable)
+                await self._manager.unregister(servable)
 
-    async def _entries(self) -> dict[Path, Entry]:
+    def _done(self) -> Reply:
+        return document(self._manager.state.warning) if self._manager.state.warning else Reply(b"")
+
+    async def _archives(self) -> dict[Path, Archive | str]:
+        store = self._manager.store
         try:
-            return await asyncio.to_thread(self._manager.store.entries)
+            return await asyncio.to_thread(lambda: {path: store.read(path) for path in store.fingerprints()})
         except OSError as error:
             raise Refusal(500, f"cannot read the model store: {error.strerror}") from None
 

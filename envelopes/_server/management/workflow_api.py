@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from pathlib import Path
-from typing import Any
 
 from envelopes._archive import WORKFLOW_VERSION, Archive, read_archive
 from envelopes._engine.catalogue import Catalogue
@@ -16,42 +14,42 @@ from envelopes._protocols.call import TORCHSERVE_ROUTE
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.http.request import HttpRequest
 from envelopes._server.http.routing import GET, POST, Route, read_call
-from envelopes._server.management.errors import not_allowed, torchserves_form
+from envelopes._server.management.calls import (
+    Parameters,
+    bad_request,
+    conflict,
+    page_of,
+    status_reply,
+    torchserves_form,
+    torchserves_routes,
+)
 from envelopes._server.management.manager import Manager
-from envelopes._server.management.parameters import Parameters, bad_request
+from envelopes._server.management.state import REGISTERED, SavedVersion
 from envelopes._server.observe.record import RequestRecord
 from envelopes._tensors.errors import ConfigError, quote
 from envelopes._tensors.messages import Reply
 from envelopes._tensors.torchserve_errors import torchserve_json
 
 _WORKFLOW = "/workflows/(?P<name>[^/]+)"
-_PAGE = 100
 _NOT_FOUND = "WorkflowNotFoundException"
-_TIMEOUTS = ("response_timeout", "startup_timeout")
+_TIMEOUTS = {"response_timeout": "responseTimeout", "startup_timeout": "startupTimeout"}
 
 
 class WorkflowApi:
-    def __init__(self, manager: Manager, store: Path) -> None:
-        self._manager, self._store = manager, store
+    def __init__(self, manager: Manager) -> None:
+        self._manager = manager
 
     def routes(self) -> list[Route]:
-        table: list[tuple[tuple[str, ...], str, Any]] = [
+        return torchserves_routes(
             (GET, "/workflows", self._list),
             (POST, "/workflows", self._register),
             (GET, _WORKFLOW, self._describe),
             (("DELETE",), _WORKFLOW, self._unregister),
-            (("POST", "PUT", "DELETE", "PATCH", "OPTIONS"), f"/workflows|{_WORKFLOW}", not_allowed),
-        ]
-        return [Route(verbs, pattern, endpoint, error_form=torchserves_form) for verbs, pattern, endpoint in table]
+        )
 
     async def _list(self, plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
-        given = await Parameters.of(request, "limit", "next_page_token")
-        limit, first = (given.whole(key, -(2**31)) for key in ("limit", "next_page_token"))
-        first = max(first or 0, 0)
-        last = first + (limit if limit is not None and 0 <= limit <= _PAGE else _PAGE)
         listed = [_heading(one) for one in plane.catalogue.servables() if one.is_workflow]
-        more = {"nextPageToken": str(last)} if last <= len(listed) else {}
-        return Reply(torchserve_json({**more, "workflows": listed[first:last]}))
+        return await page_of(request, "workflows", listed)
 
     async def _describe(self, plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str) -> Reply:
         servable = _find(plane.catalogue, name)
@@ -72,21 +70,23 @@ class WorkflowApi:
         given = await Parameters.of(request, "url", "workflow_name", *_TIMEOUTS, "s3_sse_kms")
         if given.raw("url") is None:
             raise bad_request("Parameter url is required.")
-        timeouts = {key: seconds for key in _TIMEOUTS if (seconds := given.whole(key, 0))}
+        timeouts = {key: seconds for name, key in _TIMEOUTS.items() if (seconds := given.whole(name) or 0) > 0}
         archive = await asyncio.to_thread(self._read, given.text("url"))
         name = given.text("workflow_name") or archive.name
         if "/" in name or " " in name or not name.isprintable():
             raise bad_request(f"{quote(name)} cannot be a workflow_name; use no slash or space")
-        await self._manager.start(self._add(archive, name, timeouts))
-        return _status(f"Workflow {name} has been registered and scaled successfully.")
+        saved = self._manager.saved_version(archive, REGISTERED)
+        saved.choose(archive, timeouts)
+        await self._manager.start(self._add(archive, name, saved))
+        return status_reply(self._manager.state, f"Workflow {name} has been registered and scaled successfully.")
 
-    async def _add(self, archive: Archive, name: str, timeouts: dict[str, int]) -> None:
+    async def _add(self, archive: Archive, name: str, saved: SavedVersion) -> None:
         manager = self._manager
         async with manager.lock(name):
             if (other := manager.exactly(name, WORKFLOW_VERSION)) and other.is_workflow:
-                raise Refusal(409, f"Workflow {name} is already registered.", "ConflictStatusException")
+                raise conflict(f"Workflow {name} is already registered.")
             try:
-                await manager.load(manager.plan(archive, name, **timeouts), None)
+                await manager.register(archive, name, saved)
             except Refusal as refusal:
                 if refusal.status != 500:
                     raise
@@ -96,14 +96,14 @@ class WorkflowApi:
     async def _unregister(self, plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str) -> Reply:
         async def remove() -> None:
             async with self._manager.lock(name):
-                await self._manager.unload(_find(plane.catalogue, name))
+                await self._manager.unregister(_find(plane.catalogue, name))
 
         await self._manager.start(remove())
-        return _status(f'Workflow "{name}" unregistered')
+        return status_reply(self._manager.state, f'Workflow "{name}" unregistered')
 
     def _read(self, url: str) -> Archive:
         """As under TorchServe, a folder before the file's name is passed over."""
-        path = self._store / url.rpartition("/")[2]
+        path = self._manager.store.workflows / url.rpartition("/")[2]
         if "://" in url:
             raise bad_request(f"{quote(url)} is a URL; copy the archive into the workflow store, and give its name")
         if ".." in url:
@@ -139,7 +139,3 @@ def _find(catalogue: Catalogue, name: str) -> Servable:
 
 def _heading(servable: Servable) -> dict[str, str]:
     return {"workflowName": servable.name, "workflowUrl": servable.plan.archive.path.name if servable.plan else ""}
-
-
-def _status(message: str) -> Reply:
-    return Reply(torchserve_json({"status": message}))

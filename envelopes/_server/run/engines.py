@@ -7,6 +7,7 @@ from pathlib import Path
 
 from envelopes._engine.engine import Engine
 from envelopes._engine.native.engine import NativeEngine
+from envelopes._engine.plan import Scaling
 from envelopes._engine.torchserve.api import Addresses
 from envelopes._engine.torchserve.attached import AttachedEngine
 from envelopes._engine.torchserve.started import StartedEngine
@@ -22,10 +23,11 @@ async def open_engine(stack: contextlib.AsyncExitStack, prepared: Preparation, m
         await attached.check_addresses()
         return attached
     if prepared.is_native:
-        native = NativeEngine(prepared.plans, prepared.properties, max_bytes, options.verbose)
+        scaling = Scaling(options.autoscale, options.on_demand, options.idle_seconds)
+        native = NativeEngine(prepared.first.plans, prepared.properties, max_bytes, options.verbose, scaling)
         stack.push_async_callback(native.close)
         return native
     started = StartedEngine(prepared.properties, max_bytes, options.verbose)
     stack.push_async_callback(started.close)
-    await started.launch(prepared.plans)
+    await started.launch(prepared.first.plans)
     return started

@@ -37,5 +37,11 @@ class Options(NamedTuple):
     stall_timeout: float = 10
     verbose: bool = False
     watch: bool = False
+    state_file: Path | None = None
+    no_state: bool = False
+    autoscale: bool = False
+    on_demand: bool = False
+    idle_seconds: float = 300
+    properties: tuple[tuple[str, str], ...] = ()  # those that `torchserve --start`'s flags set
     given: frozenset[str] = frozenset()  # the names of those that the user set
     model: PackedModel | None = None  # what the store holds, if the user named a model in its place

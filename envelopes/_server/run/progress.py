@@ -1,36 +1,49 @@
-"""Says how the first models fare, and where the server can be called."""
+"""Says how the first models fare, where the server can be called, and a call to paste."""
 
 from __future__ import annotations
 
 import asyncio
+import atexit
 import contextlib
+import shlex
+import shutil
+import tempfile
 import time
+from pathlib import Path
+from urllib.parse import quote as percent_encoded
 
 from envelopes._engine.console import say
 from envelopes._engine.engine import Engine
 from envelopes._engine.errors import LaunchError, Refusal
 from envelopes._engine.servable import Servable
+from envelopes._protocols.v2 import write_request
+from envelopes._schema.schema import Schema
 from envelopes._server.gateway import Gateway
-from envelopes._server.run.example import suggestion
+from envelopes._server.openapi.examples import example_inputs
 
 _POLL_SECONDS = 0.02
 _REMINDER_SECONDS = 10
+_LONGEST_BODY = 600
+_LARGEST_EXAMPLE = 5_000_000  # numbers; a larger one would hold up the server while it is written
 
 
-async def load_first_models(engine: Engine, can_be_mended: bool) -> None:
+async def load_first_models(engine: Engine, can_be_mended: bool, on_demand: bool) -> None:
     """Returns when each has loaded or failed. The engine goes on trying those that failed.
 
     With none loaded the server ends, unless its models can be changed as it runs.
     """
-    first = [servable for servable in engine.catalogue.servables() if servable.plan]
+    first = [servable for servable in engine.catalogue.servables() if servable.plan and not on_demand]
     if first:
         say(f"Loading {_titles(first)}")
     for servable in first:
         if servable.is_switched_off and not can_be_mended:
             servable.report_failed_load("Its settings give it no worker; raise its minWorkers.")
-    await asyncio.gather(engine.start(), _report(engine, first))
+    await asyncio.gather(engine.start(), _report(engine, [one for one in first if one.is_required] or first))
     if first and not can_be_mended and all(servable.load_error and not servable.has_loaded for servable in first):
         raise LaunchError("no model could be loaded; mend the error above, and start again")
+    if on_demand:
+        await asyncio.sleep(_POLL_SECONDS)  # in which the engine lists them as ready
+        say(f"Each of {len(engine.catalogue.servables())} models will load on its first request.")
 
 
 async def announce(gateway: Gateway, engine: Engine) -> None:
@@ -65,3 +78,29 @@ async def _report(engine: Engine, waiting: list[Servable]) -> None:
 
 def _titles(servables: list[Servable]) -> str:
     return ", ".join(servable.title for servable in servables)
+
+
+def suggestion(url: str, servable: Servable, needs_key: bool = False) -> str:
+    schema = servable.schema or Schema()
+    stored = servable.plan.archive.schema if servable.plan else Schema()
+    # A worker leaves a large example out of the schema that it reports.
+    call = example_call(url, servable.name, stored if stored.example and stored == schema else schema)
+    if needs_key:
+        call += ' -H "Authorization: Bearer $ENVELOPES_API_KEY"'
+    guess = "" if schema.inputs else "The model declares no inputs, so those are a guess. "
+    return f"Try:\n    {call}\n{guess}Every model can be tried in a browser, at {url}/docs"
+
+
+def example_call(url: str, name: str, schema: Schema) -> str:
+    """A body that is too long for a line goes in a file, which lasts as long as this process."""
+    address = f"{url}/v2/models/{percent_encoded(name, safe='')}"
+    tensors = example_inputs(schema, _LARGEST_EXAMPLE)
+    if not tensors:
+        return shlex.join(["curl", address])
+    body = write_request(tensors, binary=False)[0]
+    if len(body) <= _LONGEST_BODY:
+        return shlex.join(["curl", f"{address}/infer", "-d", body.decode()])
+    file = Path(tempfile.mkdtemp(prefix="envelopes-"), "request.json")
+    atexit.register(shutil.rmtree, file.parent, ignore_errors=True)
+    file.write_bytes(body)
+    return shlex.join(["curl", f"{address}/infer", "-d", f"@{file}"])

@@ -18,17 +18,18 @@ from envelopes._engine.engine import Engine
 from envelopes._engine.errors import LaunchError
 from envelopes._server.budget import keep_freed_memory
 from envelopes._server.data_plane import DataPlane, Limits
-from envelopes._server.drop_in.plane import DropInPlane
+from envelopes._server.drop_in import DropInPlane
 from envelopes._server.gateway import Gateway
 from envelopes._server.management.manager import Manager
+from envelopes._server.management.restart import Defaults
 from envelopes._server.management.watcher import Watcher
+from envelopes._server.run.configuration import size_limit
 from envelopes._server.run.engines import open_engine
 from envelopes._server.run.observers import open_observers
 from envelopes._server.run.options import Options
 from envelopes._server.run.ports import give_routes, take_ports
 from envelopes._server.run.preparation import Preparation, prepare
 from envelopes._server.run.progress import announce, load_first_models
-from envelopes._server.run.properties import size_limit
 
 _DRAIN_SECONDS = 25  # within the 30 that Kubernetes gives a pod by default
 _LAST_ANSWERS_SECONDS = 3  # after the engine is lost, callers and probes get a 503 rather than a closed port
@@ -47,9 +48,8 @@ def serve(options: Options) -> None:
         console.flush()
 
 
-async def _serve(options: Options) -> None:
-    stop_signals = _catch_signals()
-    prepared = prepare(options)
+async def open_plane(stack: contextlib.AsyncExitStack, prepared: Preparation) -> tuple[DataPlane, Manager | None]:
+    """The engine and all that stands on it, with no port. `run_models` sets it going, and `stack` closes it."""
     options, drop_in = prepared.options, prepared.drop_in
     max_bytes = size_limit(options.max_bytes, prepared.properties)
     max_pending_bytes = options.max_pending_bytes or max(
@@ -59,37 +59,54 @@ async def _serve(options: Options) -> None:
         raise LaunchError(
             f"--max-pending-bytes must hold one body of {max_bytes:,} bytes; raise it, or lower --max-bytes"
         )
+    engine = await open_engine(stack, prepared, max_bytes)
+    limits = Limits(max_bytes, max_pending_bytes, options.stall_timeout, options.keep_alive)
+    plane = DropInPlane(engine, limits, drop_in.is_plain) if drop_in else DataPlane(engine, limits)
+    if prepared.store is None or prepared.state is None:
+        return plane, None
+    manager = Manager(plane, prepared.store, prepared.state, prepared.properties, options.watch)
+    stack.push_async_callback(manager.close)
+    for name in prepared.state.models:
+        await manager.route(name)
+    manager.start_unawaited(Defaults(plane, manager, prepared.first).follow())
+    return plane, manager
+
+
+async def run_models(
+    plane: DataPlane, manager: Manager | None, prepared: Preparation, gateway: Gateway | None = None
+) -> None:
+    """Loads the first models, and follows what `--watch` asks for. Only a failure ends this."""
+    options = prepared.options
+    if options.model_store and not (prepared.first.plans or prepared.drop_in):
+        say("The store holds no archives (.mar), so the server will not be ready; make one with envelopes pack.")
+    if manager and options.watch and not options.model:  # at once: a first model may be slow, or hang
+        manager.start_unawaited(Watcher(manager, prepared.fingerprints).run())
+    await load_first_models(plane.engine, options.watch or options.management_port is not None, options.on_demand)
+    while plane.is_starting:
+        await asyncio.sleep(0.01)
+    if gateway is not None:
+        await announce(gateway, plane.engine)
+    if options.watch and options.model:
+        await options.model.follow(plane.engine, prepared.properties)
+    await asyncio.Future()
+
+
+async def _serve(options: Options) -> None:
+    stop_signals = _catch_signals()
+    prepared = prepare(options)
+    options = prepared.options
     async with contextlib.AsyncExitStack() as stack:
         observers = open_observers(stack, options)
         # The gateway comes first, so that TorchServe cannot pick one of its ports; and so it is closed last.
         gateway, management = await take_ports(stack, prepared)
-        engine = await open_engine(stack, prepared, max_bytes)
-        manager = None
-        if prepared.store is not None:
-            manager = Manager(engine, prepared.store, prepared.properties, prepared.fingerprints, options.watch)
-            stack.push_async_callback(manager.close)
-            if management is not None:
-                give_routes(management, manager, prepared)
-        limits = Limits(max_bytes, max_pending_bytes, options.stall_timeout, options.keep_alive)
-        plane = DropInPlane(engine, limits, drop_in.is_plain) if drop_in else DataPlane(engine, limits)
+        plane, manager = await open_plane(stack, prepared)
+        if manager is not None and management is not None:
+            give_routes(management, manager, prepared)
         plane.observers = [*plane.observers, *observers]
         await gateway.start(plane)
-        if options.model_store and not (prepared.plans or drop_in):
-            say("The store holds no archives (.mar), so the server will not be ready; make one with envelopes pack.")
-        await _first_of(_work(gateway, engine, manager, prepared), _outlive(engine), stop_signals.get())
+        await _first_of(run_models(plane, manager, prepared, gateway), _outlive(plane.engine), stop_signals.get())
         say("Stopping once the requests in flight are answered; a second Ctrl-C stops at once.")
         await _first_of(_wind_down(gateway, options.shutdown_delay), stop_signals.get())
-
-
-async def _work(gateway: Gateway, engine: Engine, manager: Manager | None, prepared: Preparation) -> None:
-    options = prepared.options
-    if manager and options.watch and not options.model:  # at once: a first model may be slow, or hang
-        manager.start_unawaited(Watcher(manager).run())
-    await load_first_models(engine, can_be_mended=options.watch or options.management_port is not None)
-    await announce(gateway, engine)
-    if options.watch and options.model:
-        await options.model.follow(engine, prepared.properties)
-    await asyncio.Future()  # only a failure ends this
 
 
 async def _wind_down(gateway: Gateway, delay: float) -> None:

@@ -1,9 +1,10 @@
-"""Turns TorchServe's configuration into the server's options. A flag that the user gave beats the file."""
+"""`--drop-in`: takes the configuration and flags as `torchserve --start` would. A flag beats the file."""
 
 from __future__ import annotations
 
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,15 +13,21 @@ from envelopes._engine.errors import LaunchError
 from envelopes._engine.plan import is_true, whole_property
 from envelopes._server.run.options import Options
 from envelopes._tensors.errors import quote
+from envelopes._worker.cores import usable_cores
 
 _ADDRESS = re.compile(r"(https?)://([^:/]+)(?::([0-9]{1,5}))?", re.IGNORECASE)
 # The port without the key, and with an address that names none: over http, and over https.
 _PORTS = {"inference": (8080, 80, 443), "management": (8081, 8081, 8444), "metrics": (8082, 8082, 8445)}
 _GRPC_PORT = 7070
 LACKS = (
-    "Unlike TorchServe, this server keeps no snapshots, downloads no archives, and has no /workflows, no "
-    "/api-description and none of TorchServe's own gRPC services."
+    "Unlike TorchServe, this server downloads no archives, and has no /api-description and none of its gRPC services."
 )
+_DEFAULTS = {
+    "decode_input_request": "true",
+    "job_queue_size": "100",
+    "max_request_size": "6553500",
+    "max_response_size": "6553500",
+}
 
 
 class Address(NamedTuple):
@@ -38,6 +45,7 @@ class DropIn(NamedTuple):
     management_uses_tls: bool
     is_plain: bool  # no envelope is named
     may_change_models: bool
+    workflow_store: Path | None
 
 
 def find_config_file(options: Options) -> Path | None:
@@ -62,7 +70,7 @@ def read_drop_in(options: Options, own: Mapping[str, str]) -> tuple[Options, Dro
         "management_host": management.host,
         "management_port": management.port,
         "cors_origins": tuple(own.get("cors_allowed_origin", "").lower().removesuffix("/").split()),
-        "model_store": options.model_store or _store(own),
+        "model_store": options.model_store or _folder(own, "model_store"),
     }
     has_tls_flags = bool(options.tls_cert or options.tls_key)
     if has_tls_flags or options.tls_client_ca:  # these flags are for every port
@@ -80,7 +88,7 @@ def read_drop_in(options: Options, own: Mapping[str, str]) -> tuple[Options, Dro
         since = "" if written is None else f", since disable_token_authorization is {quote(written)}"
         raise LaunchError(
             f"TorchServe would ask for tokens here{since}; give --api-key-file and --management-key-file, "
-            "or set disable_token_authorization=true"
+            "or --disable-token-auth"
         )
     return options, DropIn(
         metrics if has_metrics else None,
@@ -89,6 +97,7 @@ def read_drop_in(options: Options, own: Mapping[str, str]) -> tuple[Options, Dro
         management.uses_tls,
         not own.get("service_envelope"),
         is_true(own, "enable_model_api"),
+        _folder(own, "workflow_store") if own.get("workflow_store") else None,
     )
 
 
@@ -101,12 +110,12 @@ def _address(own: Mapping[str, str], role: str) -> Address:
     return Address(match[2], int(match[3] or (over_https if uses_tls else over_http)), uses_tls)
 
 
-def _store(own: Mapping[str, str]) -> Path:
-    if not own.get("model_store"):
+def _folder(own: Mapping[str, str], key: str) -> Path:
+    if not own.get(key):
         raise LaunchError("--drop-in needs a store; set model_store in TorchServe's configuration, or --model-store")
-    if not os.path.isdir(own["model_store"]):
-        raise LaunchError(f"model_store {quote(own['model_store'])} is not a folder, as seen from {os.getcwd()}")
-    return Path(own["model_store"])
+    if not os.path.isdir(own[key]):
+        raise LaunchError(f"{key} {quote(own[key])} is not a folder, as seen from {os.getcwd()}")
+    return Path(own[key])
 
 
 def _certificate(own: Mapping[str, str], is_wanted: bool) -> dict[str, Path]:
@@ -120,3 +129,12 @@ def _certificate(own: Mapping[str, str], is_wanted: bool) -> dict[str, Path]:
     if not (own.get("certificate_file") and own.get("private_key_file")):
         raise LaunchError("TLS needs certificate_file and private_key_file, or --tls-cert and --tls-key")
     return {"tls_cert": Path(own["certificate_file"]), "tls_key": Path(own["private_key_file"])}
+
+
+def with_torchserves_defaults(own: Mapping[str, str]) -> dict[str, str]:
+    """An envelope that is named stays, TorchServe's own too, since ours answer otherwise in places."""
+    has_gpu = shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    properties = {**_DEFAULTS, **own, "service_envelope": own.get("service_envelope") or "auto"}
+    if not whole_property(own, "default_workers_per_model") and (not has_gpu or own.get("number_of_gpu") == "0"):
+        properties["default_workers_per_model"] = str(usable_cores())
+    return properties

@@ -1,1 +1,0 @@
-"""`--drop-in`: takes a config.properties as `torchserve --start` would."""
