@@ -141,13 +141,29 @@ def test_a_backlog_is_left_unread_and_holds_up_no_other_model(wire):
     backlog = [wire.call(framed(request("held", MEBIBYTE))) for _ in range(12)]
     taken = len(wire.engine.held)
     assert 1 < taken < 8
-    assert all(wire.client.queued_body_size(call.id) >= len(MEBIBYTE) - 2 * WINDOW_BYTES for call in backlog[taken:])
+    unsent = [wire.client.queued_body_size(call.id) for call in backlog[taken + 1 :]]
+    assert min(unsent) >= len(MEBIBYTE) - 2 * WINDOW_BYTES
     assert wire.call(SMALL).code == wire.call(framed(request("echo", MEBIBYTE))).code == OK
     for index in range(12):
         wire.do(wire.engine.held[index].release)
         wire.settle()
         wire.wait(1)
     assert [call.echoed() for call in backlog] == [[MEBIBYTE]] * 12
+
+
+def test_the_window_is_wide_only_for_a_few_streams_whose_messages_find_room(wire):
+    def window():
+        return wire.client.remote_settings[ngh2.Setting.INITIAL_WINDOW_SIZE]
+
+    sent = framed(request("echo", MEBIBYTE))
+    assert window() == WINDOW_BYTES
+    first = wire.send(wire.open(), sent[:700_000])
+    assert window() > len(sent)
+    others = [wire.send(wire.open(), sent[:100_000]) for _ in range(16)]
+    assert window() == WINDOW_BYTES
+    wire.send(first, sent[700_000:], True)
+    assert {wire.send(call, sent[100_000:], True).code for call in others} == {first.code} == {OK}
+    assert window() > len(sent)
 
 
 def test_only_bytes_that_have_come_are_charged(wire):

@@ -11,12 +11,14 @@ import ngh2
 from envelopes._server.http.connection import unsent_bytes
 
 Headers = Sequence[tuple[bytes, bytes]]
+UniqueHeader = ngh2.NeverIndexedHeader  # kept out of the table of headers that repeat
 
 MOST_STREAMS = 1024  # a client keeps further calls in line by itself
 MOST_HEADER_BYTES = 1 << 14
-WINDOW_BYTES = 1 << 18  # what a stream may send before we have asked for it
+WINDOW_BYTES = 1 << 18  # what a stream may send before we have asked for it, at the least
 PIECE_BYTES = 1 << 18  # of a long message, how much is handed over for sending at a time
 
+_WIDE_WINDOW_BYTES, _MOST_WIDE_STREAMS = 1 << 21, 16
 _MOST_QUEUED_BYTES = 1 << 20  # of the messages that are handed over whole, and so are not charged
 _PING_AFTER_SECONDS, _PING_ANSWER_SECONDS = 30, 20
 _LEAST_PROGRESS_BYTES = 64  # TLS adds bytes of its own, and hides some, so the count of those delivered is rough
@@ -67,7 +69,7 @@ class Connection(asyncio.Protocol):
         self._streams: dict[int, Receiver] = {}
         self._writers: dict[int, asyncio.Future[None]] = {}  # by stream, those who wait to send more
         self._is_open = self._is_writable = True
-        self._is_flush_due = self._has_greeted = self._has_heard = False
+        self._is_flush_due = self._has_greeted = self._has_heard = self._is_wide = False
         self._silent_seconds = self._idle_seconds = 0
         self._written = self._delivered = 0
 
@@ -107,8 +109,14 @@ class Connection(asyncio.Protocol):
         except ngh2.ConnectionStateError:
             return
 
-    def widen(self, stream: int, window: int) -> None:
-        self._send(self._http2.set_local_window_size, window, stream_id=stream)
+    def set_wide(self, is_wide: bool) -> None:
+        """A wide window saves a large message its round trips, but is more to hold if that must wait.
+
+        So a connection has one only while its messages find room, and it has few streams.
+        """
+        if is_wide != self._is_wide and (not is_wide or 2 * len(self._streams) <= _MOST_WIDE_STREAMS):
+            self._is_wide, window = is_wide, _WIDE_WINDOW_BYTES if is_wide else WINDOW_BYTES
+            self._send(self._http2.update_settings, {ngh2.Setting.INITIAL_WINDOW_SIZE: window})
 
     def unsent(self, stream: int) -> int:
         return self._http2.queued_body_size(stream)
@@ -206,6 +214,8 @@ class Connection(asyncio.Protocol):
                     receiver.receive(event.data, event.end_stream)
             elif kind is ngh2.RequestReceived:
                 self._idle_seconds = 0
+                if self._is_wide and len(streams) >= _MOST_WIDE_STREAMS:
+                    self.set_wide(False)
                 receiver = streams[event.stream_id] = self._accept(self, event.stream_id)
                 receiver.open(event.headers)
                 if event.end_stream:

@@ -21,7 +21,7 @@ from envelopes._engine.errors import Refusal, too_large
 from envelopes._server.access.keys import KEY_HEADER, KeyFile, unauthorized
 from envelopes._server.budget import SMALL_BYTES, Hold
 from envelopes._server.data_plane import DataPlane
-from envelopes._server.grpc.http2 import MOST_HEADER_BYTES, PIECE_BYTES, WINDOW_BYTES, Connection, Headers
+from envelopes._server.grpc.http2 import MOST_HEADER_BYTES, PIECE_BYTES, WINDOW_BYTES, Connection, Headers, UniqueHeader
 from envelopes._server.observe.record import RequestLine, RequestRecord
 from envelopes._tensors.errors import EnvelopeError, RequestError, quote
 from envelopes._tensors.messages import TRACE_HEADERS
@@ -52,7 +52,6 @@ _NOT_METADATA = re.compile(
 _METADATA_KEY = re.compile(rb"[a-z0-9_.-]+")
 _PREFIX_BYTES = 5
 _JOINED_BELOW = 1 << 12
-_WIDEST_WINDOW_BYTES = 8 << 20
 _LEAST_BYTES_A_SECOND = 1 << 12  # of an upload for whose room others wait
 _READERS_PATIENCE = 3  # times a sender's
 _SHARED_PATIENCE = 6  # times that of a call which has its connection to itself
@@ -108,7 +107,6 @@ class Rpc:
     _is_writing = False  # half of a message has been handed over
     # Reading.
     _buffered = _unacknowledged = 0
-    _window = WINDOW_BYTES
     _wants_more = True
     _has_caller_ended = False
     _news: asyncio.Future[None] | None = None
@@ -160,7 +158,8 @@ class Rpc:
 
     def send_back(self, record: RequestRecord, headers: Mapping[str, str]) -> None:
         """A response's headers become trailing metadata."""
-        trailers = self.trailers = [(b"x-request-id", record.request_id.encode())]
+        trailers: list[tuple[bytes, bytes]] = [UniqueHeader(b"x-request-id", record.request_id.encode())]
+        self.trailers = trailers
         if len(headers) > 1 or "content-type" not in headers:
             for name, text in headers.items():
                 key = name.lower().encode(errors="replace")
@@ -281,7 +280,7 @@ class Rpc:
         elif size:
             chunks.append(data)
         self._buffered += size
-        if self._buffered < self._size and 2 * self._unacknowledged < WINDOW_BYTES and not is_end:
+        if self._buffered < self._size and 2 * self._unacknowledged < WINDOW_BYTES and not is_end:  # nothing to do yet
             return
         if self.work is not None:
             return self._wake()
@@ -419,12 +418,10 @@ class Rpc:
             name = self.method.model_name(start).decode(errors="replace")
             self._hold = self.new_hold(name if self.plane.catalogue.lookup(name, "") else "")
         most = self._limit if self._is_compressed else self._size  # a compressed message may come to any size
-        self._lacks_room = None if self._hold.take(held, most) else (held, most)
-        # As TCP does, we let a caller send as much again as it has been allowed to bring.
-        if self._lacks_room is None and held < self._size and 2 * self._window <= min(held, _WIDEST_WINDOW_BYTES):
-            self._window *= 2
-            self._link.widen(self._stream, self._window)
-        return self._lacks_room is None
+        has_room = self._hold.take(held, most)
+        self._lacks_room = None if has_room else (held, most)
+        self._link.set_wide(has_room and not self.plane.budget.waiters)
+        return has_room
 
     async def _inflated(self, received: Received) -> Received:
         """In steps, so that neither the loop nor the budget is surprised by a message that grows a thousandfold."""
