@@ -13,7 +13,7 @@ from benchmarks.load import Measurement, http_load, in_turns
 from benchmarks.servers import ROOMY, TENSOR_MODELS
 from benchmarks.tables import print_heading, print_row
 from benchmarks.workloads import WORKLOADS, Workload
-from envelopes._engine.torchserve.frontend import HEAP_FLAGS
+from envelopes._engine.torchserve.process import HEAP_FLAGS
 
 _WORKLOADS = ("small-json", "image-json", "echo-json", "image-binary")
 _SECONDS = 3

@@ -27,6 +27,7 @@ from envelopes._tensors.values import is_list
 DIALECT_HEADER = "envelopes-dialect"
 SCHEMA_QUERY = "schema"  # as that header's value, with `describe: True`, asks for the model's schema
 PLAIN = "plain"  # as that header's value, hands the request to a row handler as with no envelope
+ROUTE_HEADER = "envelopes-route"  # our server reaches a version through TorchServe's own route alone
 END_MARK_HEADER = "envelopes-end-mark"  # what the worker is to put before the last body of a stream
 
 PARSERS: dict[str, Callable[[Message, Model], Request]] = {

@@ -22,7 +22,7 @@ from envelopes._protocols.call import (
     TORCHSERVE_ROUTE,
     WORKFLOW_ROUTE,
 )
-from envelopes._protocols.detect import DIALECT_HEADER, END_MARK_HEADER, SCHEMA_QUERY
+from envelopes._protocols.detect import DIALECT_HEADER, END_MARK_HEADER, ROUTE_HEADER, SCHEMA_QUERY
 from envelopes._tensors.messages import Decoded, Reply
 from envelopes._worker.batcher import Batcher, run_through
 from envelopes._worker.call import STREAM_HEADER, Field, Frontend, WorkerCall, ascii_line
@@ -58,7 +58,9 @@ class RowsCall(WorkerCall):
             return
         self.dialect = lowered.get(DIALECT_HEADER, "")
         explain = sent.get("explain")  # handlers read these in lower case only, so a caller's `Explain` must not count
-        if type(sent.get("url_path")) is str:
+        if (route := lowered.get(ROUTE_HEADER)) in (PROTOCOL_ROUTE, SAGEMAKER_ROUTE):
+            self.route = route
+        elif type(sent.get("url_path")) is str:
             self.route, self.url_path = TORCHSERVE_ROUTE, sent["url_path"]
         elif type(explain) is not str:
             self.route = WORKFLOW_ROUTE if is_workflow_node else SAGEMAKER_ROUTE

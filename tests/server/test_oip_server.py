@@ -108,6 +108,15 @@ def test_a_models_name_does_not_make_it_a_workflow_step(server):
     assert data(requests.post(f"{server.url}/models/my__rows/invoke", json=body, timeout=20)) == [1]
 
 
+def test_our_server_can_say_by_which_route_a_call_came(server):
+    def answer(path, **headers):
+        headers["Content-Type"] = "text/plain"
+        return requests.post(server.url + path, '{"inputs": [{}]}', headers=headers, timeout=20).content
+
+    claimed = answer("/predictions/tensors", **{"envelopes-route": "sagemaker"})
+    assert claimed == answer("/models/tensors/invoke") != answer("/predictions/tensors")
+
+
 def test_forms(server):
     url, body = f"{server.url}/v2/models/rows/infer", json.dumps({"inputs": [entry("x", [1])]})
     curls_default = {"Content-Type": "application/x-www-form-urlencoded"}

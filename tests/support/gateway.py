@@ -44,7 +44,7 @@ class Gateway(NamedTuple):
         """The engine's temporary folder."""
         return Path(self.engine().cwd())
 
-    def wait_for(self, path, seconds=180):
+    def wait_for(self, path, seconds=90):
         """Waits until a GET of `path` succeeds."""
 
         def answers():

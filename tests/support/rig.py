@@ -19,6 +19,13 @@ import yaml
 
 SCRIPTS = Path(sys.executable).parent
 HANDLERS = Path(__file__).parent / "handlers"
+# Put before a command, this gives it a network of its own, in which there is only loopback.
+ISOLATED = (
+    *("unshare", "--user", "--map-root-user", "--net", sys.executable, "-c"),
+    "import fcntl, os, socket, struct, sys\n"
+    "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1))  # SIOCSIFFLAGS, IFF_UP\n"
+    "os.execvp(sys.argv[1], sys.argv[1:])",
+)
 _CLAIMS = []
 _LOG_CONFIG = """<Configuration>
 <Appenders><Console name="console"><PatternLayout pattern="%p %c %m%n"/></Console></Appenders>
@@ -51,6 +58,10 @@ def free_ports(count):
     while len(_CLAIMS) > 100:
         _CLAIMS.pop(0).close()
     return ports
+
+
+def can_isolate():
+    return bool(shutil.which("unshare")) and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
 
 
 def run_archiver(command, cwd=None):

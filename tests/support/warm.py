@@ -337,6 +337,8 @@ def _run(command, import_path):
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv, sys.path[:0] = arguments, [os.path.dirname(arguments[0]), *import_path]
+        if any(Path(entry, "sitecustomize.py").exists() for entry in import_path):
+            importlib.import_module("sitecustomize")
         runpy.run_path(arguments[0], run_name="__main__")
 
 

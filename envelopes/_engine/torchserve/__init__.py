@@ -1,1 +1,1 @@
-"""The engine that is TorchServe's Java frontend, started by us or attached to."""
+"""The Java engine: a TorchServe that we attach to, and may have started."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from envelopes._engine.engine import Engine
 from envelopes._engine.native.engine import NativeEngine
 from envelopes._engine.plan import Scaling
-from envelopes._engine.torchserve.api import Addresses
+from envelopes._engine.torchserve.api import Addresses, TorchServeApi
 from envelopes._engine.torchserve.attached import AttachedEngine
 from envelopes._engine.torchserve.started import StartedEngine
 from envelopes._server.run.preparation import Preparation
@@ -17,17 +17,15 @@ from envelopes._server.run.preparation import Preparation
 async def open_engine(stack: contextlib.AsyncExitStack, prepared: Preparation, max_bytes: int) -> Engine:
     """It is closed with `stack`."""
     options = prepared.options
-    if options.attach:
-        attached = AttachedEngine(Addresses(*options.attach, options.key_file or Path("key_file.json")))
-        stack.push_async_callback(attached.close)
-        await attached.check_addresses()
-        return attached
     if prepared.is_native:
         scaling = Scaling(options.autoscale, options.on_demand, options.idle_seconds)
         native = NativeEngine(prepared.first.plans, prepared.properties, max_bytes, options.verbose, scaling)
         stack.push_async_callback(native.close)
         return native
-    started = StartedEngine(prepared.properties, max_bytes, options.verbose)
-    stack.push_async_callback(started.close)
-    await started.launch(prepared.first.plans)
-    return started
+    if options.attach:
+        java = AttachedEngine(TorchServeApi(Addresses(*options.attach, options.key_file or Path("key_file.json"))))
+    else:
+        java = StartedEngine(prepared.first.plans, prepared.properties, max_bytes, options.verbose)
+    stack.push_async_callback(java.close)
+    await java.attach()
+    return java

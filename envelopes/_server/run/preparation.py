@@ -12,7 +12,7 @@ from envelopes._archive import Archive, archives_in, kserve_layout, read_archive
 from envelopes._engine.console import say
 from envelopes._engine.errors import LaunchError
 from envelopes._engine.plan import ModelPlan, checked_settings, plan_for, why_java_is_needed
-from envelopes._engine.torchserve.configuration import TORCHSERVES_ENVELOPES
+from envelopes._engine.torchserve.started import TORCHSERVES_ENVELOPES
 from envelopes._server.management.restart import FirstModels, restore
 from envelopes._server.management.state import FILE_NAME, State
 from envelopes._server.management.store import Store

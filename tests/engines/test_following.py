@@ -5,10 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from envelopes._engine.catalogue import Catalogue
 from envelopes._engine.plan import ModelSettings
 from envelopes._engine.servable import WorkerState
-from envelopes._engine.torchserve import following, revival
+from envelopes._engine.torchserve import attached, remote_model
 from envelopes._engine.torchserve.api import Registration
 
 
@@ -20,34 +19,36 @@ class OnGpus:
         self.worker = WorkerState("9000", "then", True, 1, 0)
         self.others = []
 
-    async def default_urls(self):
-        return {"m": "m.mar"}
-
-    async def workflow_names(self):
-        return []
+    async def listed(self, kind="model"):
+        return {"m": "m.mar"} if kind == "model" else {}
 
     async def registrations(self, name):
         self.descriptions += 1
         return [Registration("m", "1", "m.mar", ModelSettings(1, 1), [self.worker], True, 10), *self.others]
 
-    async def restart_workers(self, key, least, most):
-        self.restarted_at.append(self.now)
-        self.worker = WorkerState("9001", "later", False, 2, 0)
+    async def manage(self, method, target, patience):
+        if "min_worker=1" in target:
+            self.restarted_at.append(self.now)
+            self.worker = WorkerState("9001", "later", False, 2, 0)
 
 
 @pytest.fixture
 def followed(monkeypatch):
-    api, catalogue = OnGpus(), Catalogue()
-    follower = following.Follower(api, catalogue)
-    for module in (following, revival):
+    api, loop = OnGpus(), asyncio.new_event_loop()
+    for module in (attached, remote_model):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: api.now))
+
+    async def attach():
+        return attached.AttachedEngine(api)
 
     async def follow(seconds):
         for _ in range(2 * seconds):
-            await follower.look(set())
+            await engine.refresh()
             api.now += 0.5
 
-    return api, catalogue, lambda seconds: asyncio.run(follow(seconds))
+    engine = loop.run_until_complete(attach())
+    yield api, engine.catalogue, lambda seconds: loop.run_until_complete(follow(seconds))
+    loop.close()
 
 
 def test_a_settled_gpu_model_is_described_once_a_minute(followed):
