@@ -25,10 +25,6 @@ spec:
         - --max-pending-bytes=256MiB
         # Kubernetes may send requests for a few seconds after it has told a pod to stop.
         - --shutdown-delay=5
-      env:
-        # torch counts the node's cores, not the container's.
-        - name: OMP_NUM_THREADS
-          value: "1"
       securityContext:
         runAsUser: 1000
         runAsNonRoot: true
