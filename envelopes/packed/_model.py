@@ -15,6 +15,7 @@ from envelopes._tensors.errors import ConfigError, RequestError, quote
 from envelopes._tensors.tensor import Outputs, Tensor
 from envelopes._worker.compiling import compile_in_place, compile_options
 from envelopes._worker.context import pause
+from envelopes._worker.cores import share_cores
 from envelopes._worker.model_files import device_for
 from envelopes._worker.tensor_handler import TensorHandler
 from envelopes.packed._graph import Graph, logger
@@ -49,6 +50,7 @@ class PackedModel(TensorHandler):
         self._is_bf16 = False
 
     def initialize(self, context: Any) -> None:
+        share_cores()
         config, properties = dict(context.model_yaml_config or {}), context.system_properties
         options, section = compile_options(config), config.pop("pt2", None)
         self._loading = copy.copy(context)  # TorchServe's loader would compile too, and pass over what fails
