@@ -1,12 +1,14 @@
 """Under the native engine, each request has its own fate."""
 
 import os
+import signal
 import socket
 import subprocess
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
+from pathlib import Path
 
 import grpc
 import psutil
@@ -14,11 +16,15 @@ import pytest
 import requests
 from support.gateway import gateway, survivors
 from support.rig import HANDLERS, SCRIPTS, archive, free_ports, stop, together, wait_for
+from support.wire import data, entry
 from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from envelopes._worker.cores import usable_cores
 
 pytestmark = pytest.mark.server
 
 OBEYS, OBEYS_LATER = HANDLERS / "fates:obeys", HANDLERS / "fates:obeys_later"
+OWN = Path(__file__).parent / "handlers"
 BATCHED = {"batchSize": 4, "maxBatchDelay": 400, "responseTimeout": 2}
 MODELS = {
     "single": (OBEYS, {"jobQueueSize": 3}),
@@ -30,6 +36,8 @@ MODELS = {
     "tickets": (OBEYS, {"useJobTicket": True}),
     "pair": (OBEYS, {"minWorkers": 2, "maxWorkers": 2}),
     "async": (OBEYS_LATER, {"asyncCommunication": True, "responseTimeout": 2}),
+    "threaded": (OWN / "threaded.py", {"asyncCommunication": True, "responseTimeout": 1, "batchSize": 2}),
+    "sliced": (OWN / "sliced.py", {"batchSize": 8, "maxBatchDelay": 0}),
     "async-batched": (OBEYS_LATER, {**BATCHED, "asyncCommunication": True}),
 }
 
@@ -62,6 +70,11 @@ def orders(served, model, *texts):
     """Each answer's text, or its status if it failed."""
     responses = together(*(partial(order, served, model, text) for text in texts))
     return [response.text if response.ok else response.status_code for response in responses]
+
+
+def infer(served, model, *values):
+    body = {"inputs": [entry("x", list(values))]}
+    return requests.post(f"{served.url}/v2/models/{model}/infer", json=body, timeout=60)
 
 
 def opened(served, model, text):
@@ -129,6 +142,44 @@ def test_an_async_call_that_blocks_its_worker_costs_no_other(served, calls):
         innocent = pool.submit(order, served, "async", "sleep1")
         wait_for(calls.read_text)
         assert (order(served, "async", "block").status_code, innocent.result().text) == (500, "sleep1")
+
+
+def test_the_calls_of_one_async_batch_overlap_and_time_out_apart(served):
+    with ThreadPoolExecutor() as pool:
+        stuck, quick = (pool.submit(infer, served, "threaded", *values) for values in ([1.2], [0, 0]))
+        assert (quick.result().ok, stuck.done(), stuck.result().status_code) == (True, False, 500)
+
+
+def test_an_async_worker_whose_threads_are_stuck_is_replaced(served):
+    before = data(infer(served, "threaded", 0))
+    assert [one.status_code for one in together(*[partial(infer, served, "threaded", 3600)] * 3)] == [500] * 3
+    wait_for(lambda: data(infer(served, "threaded", 0)) != before, 10)
+
+
+def test_small_requests_pass_a_large_one_that_runs_in_slices(served, calls):
+    with ThreadPoolExecutor() as pool:
+        large = pool.submit(infer, served, "sliced", *[1] * 4000)
+        wait_for(calls.read_text)
+        second = pool.submit(infer, served, "sliced", *[2] * 4000)
+        medium = pool.submit(infer, served, "sliced", *[3] * 400)
+        wait_for(lambda: "3" in calls.read_text())
+        assert [data(infer(served, "sliced", number)) for number in (4, 5)] == [[4], [5]]
+        assert (large.done(), medium.done(), "2" in calls.read_text()) == (False, False, False)
+        calls.with_suffix(".release").touch()
+        assert [data(one.result()) for one in (large, second, medium)] == [[1] * 4000, [2] * 4000, [3] * 400]
+
+
+def test_a_server_that_was_paused_keeps_a_worker_that_was_in_time(served, calls):
+    before = order(served, "batched", "pid").text
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(order, served, "batched", "sleep0.5")
+        wait_for(lambda: "sleep" in calls.read_text())
+        frozen = [psutil.Process(served.process.pid), psutil.Process(int(before))]
+        for signal_number in (signal.SIGSTOP, signal.SIGCONT):
+            for process in frozen:
+                process.send_signal(signal_number)
+            time.sleep(2.2 * (signal_number == signal.SIGSTOP))
+        assert (running.result().text, order(served, "batched", "pid").text) == ("sleep0.5", before)
 
 
 def test_callers_who_leave_free_their_places_and_are_not_served(served, calls):
@@ -278,6 +329,53 @@ def test_a_model_is_never_given_up_and_its_state_holds_the_real_error(tmp_path, 
         family, home = running.family(), running.home()
         running.process.kill()
         wait_for(lambda: not survivors(family) and not home.exists(), 15)
+
+
+def test_a_signal_to_every_process_loses_no_request_and_runs_atexit(tmp_path, calls):
+    tidy = f"import atexit\natexit.register(open, {str(tmp_path / 'tidied')!r}, 'w')\n"
+    (tmp_path / "tidy.py").write_text(tidy + (HANDLERS / "fates.py").read_text())
+    archive(tmp_path / "store", "m", tmp_path / "tidy:obeys")
+    with gateway(tmp_path / "store", environment={"CALLS": str(calls)}) as running, ThreadPoolExecutor(6) as pool:
+        before = order(running, "m", "pid").text
+        slow = [pool.submit(order, running, "m", "sleep0.4") for _ in range(4)]
+        wait_for(lambda: queue_depth(running, "m") >= 2)
+        depth, last = calls.read_text().count("sleep"), opened(running, "m", "pid")
+        wait_for(lambda: calls.read_text().count("sleep") > depth)
+        for process in [psutil.Process(running.process.pid), *running.family()]:
+            process.terminate()
+        with last:
+            assert last.makefile("rb").read().endswith(before.encode())
+        assert ([one.result().text for one in slow], running.process.wait(20)) == (["sleep0.4"] * 4, 0)
+    assert (tmp_path / "tidied").exists()
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="there is nothing to share")
+def test_workers_share_the_cores_unless_their_handler_has_chosen(tmp_path):
+    reports = "import torch\ndef handle(rows, context):\n    return rows and [torch.get_num_threads()]\n"
+    (tmp_path / "plain.py").write_text(reports)
+    (tmp_path / "chooses.py").write_text(reports + "torch.set_num_threads(3)\n")
+    for name in ("plain", "chooses"):
+        archive(tmp_path / "store", name, tmp_path / f"{name}.py", {"minWorkers": 2, "maxWorkers": 2})
+    with gateway(tmp_path / "store", environment={"OMP_NUM_THREADS": ""}) as running:
+        assert order(running, "plain", "x").json() <= usable_cores() // 2
+        assert order(running, "chooses", "x").json() == 3
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/pod/box", {"pod/cpu.max": "300000 100000", "pod/box/cpu.max": "max 100000"}, 3),
+        ("3:cpu,cpuacct:/docker/a", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, group, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8), raising=False)
+    for name, text in {"../../../proc/self/cgroup": group, **files}.items():
+        (path := (tmp_path / "sys/fs/cgroup" / name).resolve()).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert usable_cores(tmp_path) == cores
 
 
 def test_a_log_that_nobody_reads_stops_nothing(tmp_path, calls):

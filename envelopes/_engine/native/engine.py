@@ -28,6 +28,7 @@ from envelopes._tensors.json_writer import write_json
 from envelopes._tensors.messages import Reply
 
 _PAUSE_SECONDS = 0.5  # by which a timer is late only if the server was stopped or starved
+_AT_WORK = 0.6  # of the time; a worker that does less keeps its threads, whatever the others do
 _FIXED = Scaling()
 
 
@@ -161,7 +162,8 @@ class NativeEngine(Engine):
             awake_since = now if now - before > _PAUSE_SECONDS else awake_since
             at_work = sum(worker.activity for worker in workers)
             for worker, pool in list(workers.items()):
-                worker.check(now, awake_since, resources.threads(len(pool.servable.workers), at_work - worker.activity))
+                rivals = at_work - worker.activity if worker.activity > _AT_WORK else 0
+                worker.check(now, awake_since, resources.threads(len(pool.servable.workers), rivals))
             for pool in set(workers.values()) if resources.scaling.autoscale or resources.scaling.on_demand else ():
                 pool.follow_load(now)
 

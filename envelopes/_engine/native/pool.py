@@ -84,8 +84,8 @@ class Resources:
         self.stateful: dict[str, list[StatefulScheduler]] = {}  # by their model's name
 
     def threads(self, own_workers: int, others_at_work: float = 0) -> int:
-        """A model's workers always divide the cores between them, and share them further only with other workers that
-        have lately been at work. So a lone busy model gets them all, however many are loaded.
+        """A model's workers always divide the cores between them, and share them further only while they and
+        other workers are at work. So a lone busy model gets them all, however many are loaded.
         """
         return max(self._cores // max(own_workers, 1 + int(others_at_work + 0.6)), 1)
 

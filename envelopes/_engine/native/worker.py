@@ -53,6 +53,7 @@ _LARGEST_BODY_IN_MESSAGE = 32 << 10
 _SOCKET_BUFFER_BYTES = 4 << 20
 _LONGEST_LINE = 1 << 16
 _LAST_WORDS_SECONDS = 1
+_CROWDED_SECONDS = 10  # before threads are given back, since a runtime may have to reload for each change
 _EXIT_SECONDS = 5  # for a handler's atexit
 _SIGNAL_SPREAD_SECONDS = 0.5  # in which a service manager gets round to every process
 _STOP_SECONDS = 60  # after which a server that was signalled is taken to be staying
@@ -74,7 +75,7 @@ class Worker:
         self.free_slots = list(range(order.slots))
         self.is_alive = False  # from its load until it is known to be ending
         self.is_reserved = False  # for a job that must have the worker to itself
-        self.idle_since = 0.0
+        self.idle_since = self._crowded_at = 0.0
         self.activity = 0.0  # how much of the last half second it was at work
         self.pid: int | None = None
         self._fork_server, self._order, self._rules, self._scheduler = fork_server, order, rules, scheduler
@@ -210,7 +211,8 @@ class Worker:
         if not self.is_alive:
             return
         board = self._board
-        board.threads[0] = threads
+        if threads <= board.threads[0] or now - self._crowded_at > _CROWDED_SECONDS:
+            board.threads[0], self._crowded_at = threads, now
         if board.signals[0]:
             self._heed_signal(now)
         overdue = now - rules.response_timeout
