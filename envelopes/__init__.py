@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from envelopes._client.client import Client as Client
     from envelopes._client.errors import ClientError as ClientError
+    from envelopes._pipelines.model import Model as Model
     from envelopes._schema.schema import Schema as Schema
     from envelopes._schema.spec import TensorSpec as TensorSpec
     from envelopes._schema.translator import Translator as Translator
@@ -34,6 +35,7 @@ _HOMES = {
     "ClientError": "_client.errors",
     "Envelope": "_worker.envelope",
     "Message": "_tensors.messages",
+    "Model": "_pipelines.model",
     "OipEnvelope": "_worker.envelope",
     "Outputs": "_tensors.tensor",
     "Reply": "_tensors.messages",

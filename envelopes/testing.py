@@ -8,9 +8,10 @@ import json
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
+from contextvars import copy_context
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Callable, NamedTuple, TypeVar
@@ -20,6 +21,7 @@ from ts.context import Context
 from ts.metrics.metrics_store import MetricsStore
 
 from envelopes._archive import read_archive
+from envelopes._pipelines.local import LocalLink, ModelFolder, Relay, linked
 from envelopes._protocols import v2
 from envelopes._protocols.call import PROTOCOL_ROUTE
 from envelopes._protocols.npy import NPY_MAGIC
@@ -31,7 +33,6 @@ from envelopes._tensors.tensor import NO_PARAMETERS, Parameters, Tensor
 from envelopes._worker.envelope import Envelope
 from envelopes._worker.host import Host, call_of
 from envelopes._worker.hosting import host_archive, host_of
-from envelopes._worker.local import ModelFolder, Relay
 from envelopes._worker.wrapping import envelope_class, wrap
 
 __all__ = ["LocalModel", "message"]
@@ -51,9 +52,11 @@ class LocalModel:
     """A loaded handler: a class, an instance or a `handle` function.
 
     `config` is what model-config.yaml would hold. `serialized_file` names a model file in `model_dir`.
+    `models` are a pipeline's parts by name: each a `LocalModel` or a handler.
     """
 
     _folder: ModelFolder | None = None  # an archive's
+    _link: LocalLink | None = None
 
     def __init__(
         self,
@@ -65,7 +68,9 @@ class LocalModel:
         version: str = "1.0",
         model_dir: str | PathLike[str] = ".",
         serialized_file: str | None = None,
+        models: Mapping[str, Any] | None = None,
     ) -> None:
+        self._link = _link_to(models)
         config = dict(config or {})
         described = {"modelName": name, "modelVersion": version}
         if serialized_file:
@@ -80,13 +85,19 @@ class LocalModel:
 
     @classmethod
     def load(
-        cls, archive: str | PathLike[str], dialect: str | type[Envelope] = "auto", *, batch_size: int | None = None
+        cls,
+        archive: str | PathLike[str],
+        dialect: str | type[Envelope] = "auto",
+        *,
+        batch_size: int | None = None,
+        models: Mapping[str, Any] | None = None,
     ) -> LocalModel:
         """A packed archive, on the CPU. While it loads or answers, its folder is the process's current folder."""
         described, envelope = read_archive(Path(archive)), envelope_class(dialect)
         if described.is_workflow:
             raise ConfigError(f"{archive} is a workflow, which needs a server; load one of its models")
         model = cls.__new__(cls)
+        model._link = _link_to(models)
         scratch = tempfile.mkdtemp(prefix="envelopes-")
         weakref.finalize(model, shutil.rmtree, scratch, ignore_errors=True)
         folder = described.unpack(Path(scratch).resolve()).folder
@@ -107,18 +118,13 @@ class LocalModel:
     def stream(self, inputs: Mapping[str, Any], parameters: Parameters = NO_PARAMETERS) -> Iterator[Any]:
         """As `infer`, with each piece that `predict` yields, when it is asked for. A row handler's chunks are bytes."""
         sent = _v2_message(inputs, parameters)
-        call = call_of(sent._replace(headers={**sent.headers, "accept": V2_PIECES}))
-        call.route = PROTOCOL_ROUTE
-        relay = Relay(self._host, call)
-        try:
-            while (chunk := self._run(relay.next_chunk)) is not None:
-                is_piece = chunk.headers.get("content-type") == V2_PIECES
-                yield _arrays(read_pieces(chunk.body)[0]) if is_piece else chunk.body
-        finally:
-            self._run(relay.close)
-        last = _checked(call.reply or Reply(b"no reply", status=500))
-        if last.body and (arrays := _arrays(last)):
-            yield arrays
+        with closing(self._exchange(sent._replace(headers={**sent.headers, "accept": V2_PIECES}))) as replies:
+            for reply, is_chunk in replies:
+                if is_chunk:
+                    is_piece = reply.headers.get("content-type") == V2_PIECES
+                    yield _arrays(read_pieces(reply.body)[0]) if is_piece else reply.body
+                elif _checked(reply).body and (arrays := _arrays(reply)):
+                    yield arrays
 
     def send(self, body: Any, headers: Mapping[str, str] | None = None) -> Reply:
         """One request: a `Message`, or the arguments of `message`."""
@@ -148,6 +154,18 @@ class LocalModel:
                     f"request {index} is answered {alone!r:.600} alone, but {together!r:.600} in the batch"
                 )
 
+    def _exchange(self, sent: Message) -> Generator[tuple[Reply, bool], None, None]:
+        """Each chunk when it is asked for, and then the reply; with whether it is a chunk."""
+        call = call_of(sent)
+        call.route = PROTOCOL_ROUTE
+        relay = Relay(self._host, call)
+        try:
+            while (chunk := self._run(relay.next_chunk)) is not None:
+                yield chunk, True
+        finally:
+            self._run(relay.close)
+        yield call.reply or Reply(b"no reply", status=500), False
+
     def _send_unchecked(self, messages: Sequence[Message]) -> list[Reply]:
         """A worker's own check of its first shared calls would hide the fault that the caller is looking for."""
         if self._host.batcher is None:
@@ -160,17 +178,31 @@ class LocalModel:
             sharing.is_checked = was_checked
 
     def _run(self, action: Callable[[], _Result]) -> _Result:
-        with self._folder.entered() if self._folder else nullcontext():
+        with self._folder.entered() if self._folder else nullcontext(), linked(self._link):
             if asyncio._get_running_loop() is None:
                 return action()
             # As in a notebook. An async handler needs a loop of its own, which cannot run inside that one.
             with ThreadPoolExecutor(1) as thread:
-                return thread.submit(action).result()
+                return thread.submit(copy_context().run, action).result()
 
 
 class _Content(NamedTuple):
     status: int
     body: Any
+
+
+def _link_to(models: Mapping[str, Any] | None) -> LocalLink | None:
+    """Without one of its own, a part that is a pipeline calls the models that its caller was given."""
+    if models is None:
+        return None
+    loaded = dict(models)
+
+    def find(name: str, version: str) -> LocalModel | None:
+        if name in loaded and not isinstance(loaded[name], LocalModel):
+            loaded[name] = LocalModel(loaded[name], name=name, version=version or "1.0")
+        return loaded.get(name)
+
+    return LocalLink(find, "it is not in LocalModel's models")
 
 
 def _v2_message(inputs: Mapping[str, Any], parameters: Parameters) -> Message:

@@ -62,7 +62,7 @@ def _event_pieces(chunks: Iterable[bytes], model: str) -> Iterator[Any]:
     if rest := b"\n".join(line for line in lines if not line.startswith(b":")):
         if not _START_OF_LAST_BODY.match(rest):
             raise ClientError(None, f"the stream of {model!r} ended in the middle of an event: {quote(rest)}")
-        yield _as_last_chunk(_piece(rest, model))
+        yield as_last_chunk(_piece(rest, model))
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -96,10 +96,10 @@ def _raw_pieces(chunks: Iterable[bytes], model: str) -> Iterator[Any]:
         raise
     if held:
         piece = _piece(bytes(held), model)
-        yield _as_last_chunk(piece) if has_chunks else piece
+        yield as_last_chunk(piece) if has_chunks else piece
 
 
-def _as_last_chunk(piece: Any) -> Any:
+def as_last_chunk(piece: Any) -> Any:
     """By TorchServe's convention, the text that a streaming row handler returns is its last chunk."""
     arrays = list(piece.values()) if isinstance(piece, Outputs) else []
     return arrays[0].item() if len(arrays) == 1 and arrays[0].dtype == object and arrays[0].size == 1 else piece

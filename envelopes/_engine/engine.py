@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Union
+from collections.abc import Mapping, Sequence
+from typing import Callable, Protocol, Union
 
 from envelopes._engine.catalogue import Catalogue
 from envelopes._engine.console import say
@@ -45,8 +45,24 @@ class Stream(ABC):
 Outcome = Union[Reply, Stream]
 
 
+class InnerCall(Protocol):
+    """A call that a pipeline or a workflow makes on behalf of its callers. Whoever is given one must end it."""
+
+    status: int
+
+    def to(self, name: str, version: str) -> asyncio.Future[Outcome]:
+        """As `Engine.infer`, to the version that any other caller would get."""
+
+    def to_node(self, node: Servable) -> asyncio.Future[Outcome]:
+        """To a model that the catalogue does not list."""
+
+    def end(self) -> None: ...
+
+
 class Engine(ABC):
     """What a model answers is a `Reply` or a `Stream`, whatever its status. A failure to get one is a `Refusal`."""
+
+    inner_call: Callable[[Sequence[Call], Call], InnerCall]  # the data plane's; it takes the outer calls first
 
     def __init__(self) -> None:
         self.catalogue = Catalogue()

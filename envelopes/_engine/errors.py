@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 
@@ -61,16 +60,6 @@ def too_large(limit: int, what: str = "request") -> Refusal:
 
 def worker_died(message: str, status: int = 500) -> Refusal:
     return Refusal(status, message, "InternalServerException", "Worker died.")
-
-
-def error_text(status: int, body: bytes) -> str:
-    """The message in an error body: ours, OpenAI's or TorchServe's."""
-    try:
-        document = json.loads(body)
-        error = document.get("error") or document
-        return str(error["message"] if isinstance(error, dict) else error)
-    except (ValueError, LookupError, AttributeError, RecursionError):
-        return " ".join(body[:500].decode(errors="replace").split()) or f"the model answered with status {status}"
 
 
 def real_error(lines: Sequence[str]) -> str:

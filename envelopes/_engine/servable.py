@@ -36,6 +36,9 @@ class Servable:
         self.schema: Schema | None = Schema() if is_workflow else None
         self.has_sequences = plan is not None and plan.archive.config.get("sequenceBatching") is True
         self.reads_protobuf = False  # its workers take a gRPC message as it came
+        self.parts: list[tuple[str, str]] = []  # the models that its handler holds, by name and version
+        self.called: set[tuple[str, str]] = set()  # those that it has called
+        self.lacks = ""  # why its parts keep it from being ready
         self.workers: list[WorkerState] = []
         self.is_ready = False
         self.has_loaded = False
@@ -86,6 +89,8 @@ class Servable:
     def unavailable(self) -> Refusal:
         if self.is_switched_off:
             why = "is scaled to zero workers"
+        elif self.lacks:
+            why = f"is not ready: {self.lacks}"
         elif self.load_error:
             why = f"failed to load: {error_summary(self.load_error)}"
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from envelopes._tensors.messages import Body
 
@@ -28,6 +29,8 @@ class Call:
     sequence_id = ""
     sequence_start = sequence_end = False
     deadline = math.inf  # like every time here, on the monotonic clock
+
+    origin: Any = None  # the server's record of it, until it ends
 
     queue_seconds: float | None = None
     handler_began = 0.0

@@ -24,8 +24,8 @@ Spec = tuple[str, str, tuple[int, ...]]  # a tensor's name, datatype and shape
 Split = tuple[bytes, str, list[Any]]  # a head, an id, and each input's data: a flat list, or a buffer of its own
 Writer = Callable[[str, list[Array]], Reply]  # takes the id, and the outputs in contiguous memory
 
-MAX_BYTES = 4096  # of a request. Past this, the checks are a small part of the work.
-_MAX_OUTPUT_BYTES = 1 << 16  # of a run
+MAX_BYTES = 4096  # of a request with JSON. Past this, the checks are a small part of the work.
+_MAX_OUTPUT_BYTES = 1 << 20  # of a run
 _MOST_WRITERS = 64
 _UNCHECKED = frozenset(DTYPES) - {"BOOL", "BYTES"}  # any bytes of the right length are values of these
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import copy
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import envelopes
@@ -14,7 +17,7 @@ from envelopes._protocols.call import EXPLAIN, Call
 from envelopes._protocols.detect import DIALECT_HEADER, END_MARK_HEADER
 from envelopes._server.budget import Budget
 from envelopes._server.observe.metrics import Metrics
-from envelopes._server.observe.record import RequestRecord
+from envelopes._server.observe.record import CALLER_LEFT, RequestRecord, inner_record
 from envelopes._server.traffic import Split
 from envelopes._tensors.errors import quote
 
@@ -52,11 +55,12 @@ class DataPlane:
         self.splits: dict[str, Split] = {}  # by the model's name
         self.is_starting = False  # the default versions have yet to be chosen
         self.is_draining = False
+        engine.inner_call = partial(_InnerCall, self)
 
     def observe(self, record: RequestRecord) -> None:
         """Called once for each request, when it has ended."""
         if record.call is not None:
-            record.call.body = ()  # a traceback would keep it until the collector runs
+            record.call.body, record.call.origin = (), None  # either would keep memory until the collector runs
         for observer in self.observers:
             observer(record)
 
@@ -108,7 +112,7 @@ class DataPlane:
             raise Refusal(400, f"{quote(servable.name)} is a workflow, and those have no explanations")
         if record.hold is not None:
             record.hold.assign(servable.name)
-        record.call = call
+        record.call, call.origin = call, record
         if servable.name in self.splits and not call.names_version:
             return self.splits[servable.name].infer(servable, call)
         return self.engine.infer(servable, call)
@@ -128,6 +132,35 @@ class DataPlane:
     def version_statuses(self, servable: Servable, is_version_named: bool) -> list[Document]:
         servables = [servable] if is_version_named else self.catalogue.versions(servable.name)[::-1]
         return [_version_status(one) for one in servables]
+
+
+class _InnerCall:
+    """The access log and the traces show it under each request that it serves. The metrics count it once."""
+
+    status = CALLER_LEFT
+
+    def __init__(self, plane: DataPlane, outers: Sequence[Call], call: Call) -> None:
+        self._plane, self._call = plane, call
+        self._outers: list[RequestRecord] = [outer.origin for outer in outers if outer.origin]
+        self._record = inner_record(self._outers[0] if self._outers else None)
+        call.id, call.deadline = self._record.id, max((outer.deadline for outer in outers), default=call.deadline)
+
+    def to(self, name: str, version: str) -> asyncio.Future[Outcome]:
+        return self._plane.infer(self._record, name, version, self._call)
+
+    def to_node(self, node: Servable) -> asyncio.Future[Outcome]:
+        self._record.servable, self._record.call, self._call.origin = node, self._call, self._record
+        return self._plane.engine.infer(node, self._call)
+
+    def end(self) -> None:
+        record, (_, *others) = self._record, self._plane.observers
+        record.status = self.status
+        self._plane.observe(record)
+        for outer in self._outers[1:] if others else ():
+            record = copy.copy(record)
+            record.outer, record.span = outer, None
+            for observer in others:
+                observer(record)
 
 
 def tfserving_version(version: str | None, label: str | None) -> str:

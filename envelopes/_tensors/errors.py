@@ -27,6 +27,10 @@ class RequestError(EnvelopeError, ValueError):
     status = 400
 
 
+class PartRefusal(RequestError):
+    """A model that a pipeline called has refused. It has that model's status, whoever is at fault."""
+
+
 class NotAcceptable(RequestError):
     status = 406
 

@@ -82,3 +82,13 @@ class Reply(NamedTuple):
 def error_reply(status: int, message: str) -> Reply:
     # The standard library escapes the lone surrogates that a quoted request may hold; orjson refuses them.
     return Reply(json.dumps({"error": message}).encode(), JSON_HEADERS, status)
+
+
+def error_text(status: int, body: bytes) -> str:
+    """The message in an error body: ours, OpenAI's or TorchServe's."""
+    try:
+        document = json.loads(body)
+        error = document.get("error") or document
+        return str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, LookupError, AttributeError, RecursionError):
+        return " ".join(body[:500].decode(errors="replace").split()) or f"the model answered with status {status}"

@@ -32,7 +32,7 @@ from envelopes._worker.sharing import differing
 
 Work = Coroutine[Any, Any, Any]
 
-_CALLER_LEFT = error_reply(503, "the caller has gone")
+CALLER_LEFT = error_reply(503, "the caller has gone")
 _MAX_SCHEMA_BYTES = 1 << 16
 
 
@@ -240,7 +240,7 @@ class Batch:
         elif not call.is_in_stream:
             call.get_response_headers().pop(STREAM_HEADER, None)  # of a chunk that never left
         call.has_failed = True
-        reply = _CALLER_LEFT if isinstance(error, CallerLeft) else call.handler.failure(call, error, is_shared)
+        reply = CALLER_LEFT if isinstance(error, CallerLeft) else call.handler.failure(call, error, is_shared)
         self.frontend.send_reply(call, call.outgoing(reply))
 
 

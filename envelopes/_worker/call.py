@@ -164,6 +164,8 @@ class Frontend:
     It is told of each run of the handler, and gets each chunk and reply as soon as that is ready.
     """
 
+    is_warm_up = False
+
     def begin(self, calls: Sequence[Any]) -> None:
         """May raise `OutOfTime`."""
 

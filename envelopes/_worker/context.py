@@ -16,6 +16,8 @@ from ts.context import Context
 from envelopes._worker.call import CallerLeft, Frontend, WorkerCall
 
 _current: ContextVar[tuple[Any, Any]] = ContextVar("envelopes_run", default=(None, None))  # a handler and its context
+_indexed: ContextVar[Any] = ContextVar("envelopes_context", default=None)
+_last_indexed: list[Any] = [None]
 
 
 class Socket:
@@ -46,6 +48,15 @@ def index(context: Any, owners: Sequence[WorkerCall], socket: Socket | None) -> 
     context.request_processor, context.cl_socket = list(owners), socket
     if context.metrics is not None:
         context.metrics.request_ids = _MetricIds(ids)
+    _indexed.set(context)
+    _last_indexed[0] = None if asyncio._get_running_loop() else context
+
+
+def current_context() -> Any:
+    """That of the run which this code belongs to, if any. In an ordinary worker, any thread belongs to the only one."""
+    context = _indexed.get() or _last_indexed[0]
+    socket = getattr(context, "cl_socket", None)
+    return context if type(socket) is Socket and any(call.reply is None for call in socket.calls) else None
 
 
 def pause(context: Any) -> None:

@@ -8,7 +8,7 @@ import sys
 import traceback
 from typing import Any
 
-from envelopes._tensors.errors import EnvelopeError, RequestError, ResultError, quote
+from envelopes._tensors.errors import EnvelopeError, PartRefusal, RequestError, ResultError, quote
 from envelopes._tensors.messages import Reply, error_reply
 from envelopes._tensors.torchserve_errors import torchserve_error
 from envelopes._worker.call import WorkerCall
@@ -46,6 +46,8 @@ def fault_reply(error: BaseException, call: WorkerCall, is_shared: bool = False,
 
 def plain_fault_reply(error: BaseException, request_id: str, is_shared: bool) -> Reply:
     """What TorchServe itself answers, for a request that is in no dialect."""
+    if isinstance(error, PartRefusal) and not is_shared:
+        return torchserve_error(error.status, str(error))
     log_fault(error, request_id)
     status, message = 503, "Prediction failed"
     if isinstance(error, MemoryError) or "CUDA" in _text(error):

@@ -16,7 +16,7 @@ from envelopes._protocols.model import Model
 from envelopes._protocols.streams import V2_PIECES
 from envelopes._tensors.errors import ConfigError, RequestError, ResultError
 from envelopes._tensors.messages import Message, Reply, error_reply
-from envelopes._worker.batcher import Batcher, Work, run_through
+from envelopes._worker.batcher import CALLER_LEFT, Batcher, Work, run_through
 from envelopes._worker.call import STREAM_HEADER, Frontend, WorkerCall
 from envelopes._worker.context import Socket, index, own_copy
 from envelopes._worker.faults import logger, plain_fault_reply
@@ -126,12 +126,13 @@ def warm_up(host: Host, model: Model) -> None:
     body, headers = v2.write_request(example.values(), binary=not is_text, parameters={"binary_data_output": True})
     call = WorkerCall("warm-up", {**headers, "accept": V2_PIECES}, headers["content-type"], bytearray(body))
     call.dialect = "oip"
-    kept = dict(vars(context))
+    kept, frontend = dict(vars(context)), Frontend()
+    frontend.is_warm_up = True
     try:
-        host.run([call], Frontend())
+        host.run([call], frontend)
     finally:
         vars(context).update(kept)
-    if call.reply is not None and call.reply.status >= 400:
+    if call.reply is not None and call.reply.status >= 400 and call.reply.body != CALLER_LEFT.body:  # a pipeline
         if "pt2" in (context.model_yaml_config or {}):  # torch compiles at the first call
             raise ConfigError(f"the model failed on its example, perhaps in torch.compile: {call.reply.body!r}")
         logger.warning("The schema's example failed in warm-up: %r", call.reply.body)

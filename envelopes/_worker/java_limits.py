@@ -1,9 +1,10 @@
-"""Finds the limits of the TorchServe that started this worker, which does not pass them on."""
+"""Finds the limits and the address of the TorchServe that started this worker, which does not pass them on."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import psutil
 _FRONTEND_CLASS = "org.pytorch.serve.ModelServer"
 _DEFAULT_REPLY_BYTES = 6_553_500
 _DEFAULT_SECONDS = 120
-_KEYS = ("max_response_size", "default_response_timeout", "models")
+_KEYS = ("max_response_size", "default_response_timeout", "models", "inference_address", "disable_token_authorization")
 
 
 def reply_limit() -> int | None:
@@ -44,15 +45,31 @@ def response_timeout(config: Mapping[str, Any], manifest: Mapping[str, Any]) -> 
 
 
 @cache
+def inference_port() -> tuple[str | None, Path | None]:
+    """Its address, and the file of its key if it asks for one."""
+    process, properties = _frontend(), _properties()
+    if process is None or properties is None:
+        return None, None
+    address = properties.get("inference_address", "").strip() or "http://127.0.0.1:8080"
+    is_open = "--disable-token-auth" in process.cmdline() or properties.get("disable_token_authorization") == "true"
+    key_file = Path(process.cwd(), "key_file.json")
+    address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    return address, None if is_open or not key_file.exists() else key_file
+
+
+def _frontend() -> psutil.Process | None:
+    with suppress(psutil.Error):  # torchrun may stand between
+        return next((one for one in psutil.Process().parents()[:2] if _FRONTEND_CLASS in one.cmdline()), None)
+    return None
+
+
+@cache
 def _properties() -> dict[str, str] | None:
     try:
-        for process in psutil.Process().parents()[:2]:  # torchrun may stand between
-            arguments = process.cmdline()
-            if _FRONTEND_CLASS in arguments:
-                return _read_properties(arguments, process.environ(), Path(process.cwd()))
+        process = _frontend()
+        return _read_properties(process.cmdline(), process.environ(), Path(process.cwd())) if process else None
     except (psutil.Error, OSError, ValueError):
-        pass
-    return None
+        return None
 
 
 def _read_properties(arguments: list[str], environment: dict[str, str], folder: Path) -> dict[str, str] | None:

@@ -70,7 +70,7 @@ def _same(first: Tensor, second: Tensor, rows: tuple[int, int]) -> bool:
     if (first.datatype, first.shape) != (second.datatype, second.shape):
         return False
     one, other = first.numpy(), second.numpy()
-    if np.array_equal(one, other):
+    if first.datatype != "BYTES" and one.tobytes() == other.tobytes():
         return True
     if first.datatype == "BYTES":
         return all(_same_text(*texts, rows) for texts in zip(one.flat, other.flat))

@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 import requests
+from engines.test_modes import TOTALS, workflow
 from support.gateway import gateway
 from support.rig import HANDLERS, archive, free_ports, together, wait_for
-from engines.test_modes import TOTALS, workflow
 
 pytestmark = pytest.mark.server
 

@@ -15,7 +15,8 @@ from envelopes._engine.engine import Engine, Outcome, Stream
 from envelopes._engine.environment import worker_environment
 from envelopes._engine.errors import LaunchError, LoadFailed, Refusal, error_summary
 from envelopes._engine.native.job import OWN_BATCH
-from envelopes._engine.native.pool import Gpus, Pool, Resources
+from envelopes._engine.native.pipelines import Pipelines
+from envelopes._engine.native.pool import POLL_SECONDS, Gpus, Pool, Resources
 from envelopes._engine.native.sequences import SequenceHeaders
 from envelopes._engine.native.worker import CHECK_SECONDS
 from envelopes._engine.native.workflow import Workflow
@@ -29,6 +30,7 @@ from envelopes._tensors.messages import Reply
 
 _PAUSE_SECONDS = 0.5  # by which a timer is late only if the server was stopped or starved
 _AT_WORK = 0.6  # of the time; a worker that does less keeps its threads, whatever the others do
+_LATE_PART_SECONDS = 5
 _FIXED = Scaling()
 
 
@@ -48,6 +50,7 @@ class NativeEngine(Engine):
         self._resources = Resources(_environment(properties, max_bytes), properties, max_bytes, verbose, scaling)
         self._has_started = asyncio.Event()
         self._pools: dict[Servable, Pool | Workflow] = {}  # also workflows' nodes, which the catalogue does not list
+        self._pipelines = Pipelines(self, self._resources, self._is_coming)
         self._background: set[asyncio.Future[Any]] = set()
         self._in_background(self._check_workers())
         for plan in plans:
@@ -60,6 +63,7 @@ class NativeEngine(Engine):
         if count is None:
             raise LaunchError("Python cannot import torch and TorchServe's package; mend the error above")
         self._resources.gpus = Gpus(count if self._most_gpus is None else min(count, self._most_gpus))
+        await self._pipelines.start()
         self._has_started.set()
         first, scaling = self.catalogue.servables(), self._resources.scaling
         if scaling.autoscale and not any(one.is_workflow or one.settings[0] < one.settings[1] for one in first):
@@ -72,7 +76,9 @@ class NativeEngine(Engine):
             task.cancel()
         await asyncio.gather(*(pool.close() for pool in list(self._pools.values())))
         await self._resources.fork_server.close()
-        shutil.rmtree(self._resources.home, ignore_errors=True)
+        self._pipelines.close()
+        for folder in (self._resources.sockets, self._resources.home):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def infer(self, servable: Servable, call: Call) -> asyncio.Future[Outcome]:
         pool = self._pools.get(servable)
@@ -110,6 +116,8 @@ class NativeEngine(Engine):
             # What may take another version's callers has to prove itself first.
             if error := await pool.start(self._resources.scaling.on_demand and not self.catalogue.versions(plan.name)):
                 raise LoadFailed(error)
+            if self.catalogue.versions(plan.name):
+                await self._until_parts_are_ready(servable)
             if not await asyncio.to_thread(plan.archive.is_in_place):
                 raise LoadFailed("its archive was changed or removed while it loaded")
         except BaseException as failure:
@@ -141,12 +149,23 @@ class NativeEngine(Engine):
 
     def _new_pool(self, plan: ModelPlan) -> Pool | Workflow:
         pool = (
-            Workflow(plan, self._resources, self.infer, self._pools)
+            Workflow(plan, self._resources, self, self._pools)
             if plan.archive.is_workflow
             else Pool(plan, self._resources)
         )
         self._pools[pool.servable] = pool
         return pool
+
+    def _is_coming(self, name: str) -> bool:
+        return any(one.name == name and not (one.has_loaded or one.load_error) for one in self._pools)
+
+    async def _until_parts_are_ready(self, servable: Servable) -> None:
+        """A new part's archive may come a little after its pipeline's."""
+        patience = time.monotonic() + _LATE_PART_SECONDS
+        while servable.lacks:
+            if not self._pipelines.check(servable)[1] and time.monotonic() > patience:
+                raise LoadFailed(servable.lacks)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _remove(self, pool: Pool | Workflow) -> None:
         await pool.scale(0, 0)
@@ -164,6 +183,8 @@ class NativeEngine(Engine):
             for worker, pool in list(workers.items()):
                 rivals = at_work - worker.activity if worker.activity > _AT_WORK else 0
                 worker.check(now, awake_since, resources.threads(len(pool.servable.workers), rivals))
+            for pool in {pool for pool in workers.values() if pool.servable.parts}:
+                pool.follow_parts()
             for pool in set(workers.values()) if resources.scaling.autoscale or resources.scaling.on_demand else ():
                 pool.follow_load(now)
 

@@ -42,6 +42,8 @@ class Job(asyncio.Future[Outcome]):
     arrived: float
 
     is_over = False  # answered, failed or abandoned
+    has_left = False  # abandoned
+    followers: Sequence[Callable[[], None]] = ()  # calls made on its behalf, which must hear of that
     board: Board | None = None  # while a worker has it
     slot = -1
     stream: _JobStream | None = None
@@ -85,7 +87,10 @@ class Job(asyncio.Future[Outcome]):
     def abandon(self) -> None:
         """A worker that has the job will skip it, or stop its stream."""
         self.wish(CALLER_LEFT)
+        self.has_left = self.has_left or not self.is_over
         self._end()
+        for follower in self.followers:
+            follower()
 
     def wish(self, wish: int) -> None:
         if self.board is not None:

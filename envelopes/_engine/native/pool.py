@@ -78,6 +78,12 @@ class Resources:
         is_prometheus = properties.get("metrics_mode", "").lower() == "prometheus"
         self.metrics = TorchServeMetrics(properties) if is_prometheus else None
         self.home = Path(tempfile.mkdtemp(prefix="envelopes-")).resolve()
+        # A socket's path is limited to about 100 bytes, which a deep TMPDIR would pass.
+        self.sockets = Path(
+            tempfile.mkdtemp(prefix="envelopes-", dir=self.home if len(str(self.home)) < 70 else "/tmp")
+        )
+        self.parts_address = str(self.sockets / "parts")
+        self.check_parts: Callable[[Servable], tuple[str, bool]]
         self.fork_server = ForkServer(self.home, environment)
         self.gpus, self._cores = Gpus(0), usable_cores()
         self.workers: dict[Worker, Pool] = {}  # also those that are loading or leaving
@@ -220,6 +226,10 @@ class Pool:
         if (new_count := len(self._replicas)) != count:
             say(f"{self.servable.title} goes from {count} to {new_count} worker{'s' * (new_count != 1)}")
 
+    def follow_parts(self) -> None:
+        if self.scheduler.workers and self._resources.check_parts(self.servable)[0] != self.servable.lacks:
+            self._publish()
+
     def _set_bounds(self, min_workers: int, max_workers: int) -> None:
         least = (self._resources.gpus.count or 1) if min_workers == ONE_FOR_EACH_DEVICE else min_workers
         self.servable.settings = self.servable.settings._replace(min_workers=least, max_workers=max(least, max_workers))
@@ -300,7 +310,8 @@ class Pool:
             servable.settings.max_workers if resources.scaling.autoscale else len(self._replicas)
         )
         try:
-            schema, servable.reads_protobuf = await worker.load(await self._installation.launch(), threads)
+            loaded = await worker.load(await self._installation.launch(), threads)
+            schema, servable.reads_protobuf, servable.parts = loaded
             await self._installation.check()
             servable.schema = self._plan.archive.schema if schema is None else Schema.from_json(schema)
         except (LoadFailed, ConfigError, OSError) as failure:
@@ -345,7 +356,12 @@ class Pool:
         if servable.is_on_demand and not (ready or self._is_resting or self._is_closed or servable.is_switched_off):
             servable.set_asleep()
         else:
-            servable.set_ready(bool(ready) and not servable.is_switched_off)
+            servable.lacks, is_passing = (
+                self._resources.check_parts(servable) if ready and servable.parts else ("", True)
+            )
+            servable.set_ready(bool(ready) and not servable.is_switched_off and not servable.lacks)
+            if not (is_passing or servable.has_loaded):
+                servable.report_failed_load(servable.lacks)
         self._on_change()
         asyncio.get_running_loop().call_soon(self.scheduler.dispatch)  # once a dead worker's jobs are back in line
 
@@ -366,6 +382,7 @@ class Pool:
             metrics_config=properties.get("metrics_config") or None,
             sends_metrics=self._resources.metrics is not None,
             verbose=self._resources.verbose,
+            parts_address=self._resources.parts_address,
         )
 
     def _stopped(self) -> Refusal:

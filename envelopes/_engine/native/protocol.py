@@ -15,6 +15,7 @@ from /dev/shm and goes with the last process that holds it.
 
 from __future__ import annotations
 
+import contextlib
 import marshal
 import mmap
 import os
@@ -33,7 +34,7 @@ REPLY = 0  # slot, status, headers (None for plain JSON), body, when its first c
 CHUNK = 1  # slot, status, headers, body
 BATCH_DONE = 2  # its number; the worker will not touch its slots again
 METRIC = 3  # a line that TorchServe's Python package logged
-LOADED = 4  # the schema's JSON, or None where there is no envelope to ask; and whether it reads protobuf
+LOADED = 4  # the schema's JSON, or None where there is no envelope to ask; whether it reads protobuf; its parts
 LOAD_FAILED = 5  # the traceback
 PAUSED = 6  # a batch's number; it runs in slices, between which the worker serves batches that are much smaller
 WORN_OUT = 7  # calls that timed out have left it short of threads
@@ -46,6 +47,12 @@ POISONED_STATUS = 86  # the exit status of a worker whose device can no longer b
 UNSEEN, TAKEN, IN_CALL, CALLED = range(4)
 GO_ON, HOLD_STREAM, CALLER_LEFT, CANCEL = range(4)
 
+# A pipeline calls its parts over a socket for that alone. A frame there is these sizes, a head in `marshal`'s form, and
+# a body. A request's head is the worker's process id, the part's name and version, the ids of the calls on whose behalf
+# it is made, and its headers, or None to ask what the part takes. A reply's is its status, headers and whether it is a
+# chunk.
+PART_SIZES = struct.Struct("=QQ")
+
 # Between the engine and the fork server.
 NOTICE = struct.Struct("=qqq")  # its kind, a worker's ticket, and a value
 START, KILL = range(2)  # from the engine
@@ -55,6 +62,7 @@ CAN_FORK_TORCH = sys.platform == "linux"  # macOS's own libraries do not survive
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _JOINED_BELOW = 1 << 16
+_SOCKET_BUFFER_BYTES = 4 << 20
 _LANES = 4
 _LANE_BYTES = 256 << 20  # of addresses; only the pages that are written take memory
 _WARM_BYTES = 16 << 20  # of a lane are kept between batches
@@ -79,6 +87,7 @@ class LoadOrder(NamedTuple):
     metrics_config: str | None
     sends_metrics: bool
     verbose: bool
+    parts_address: str
 
 
 def entry_of(slot: int, call: Call, body: bytes | tuple[int, int] | None) -> tuple[Any, ...]:
@@ -90,6 +99,17 @@ def entry_of(slot: int, call: Call, body: bytes | tuple[int, int] | None) -> tup
 def framed(message: Any) -> tuple[bytes, bytes]:
     payload = marshal.dumps(message)
     return LENGTH.pack(len(payload)), payload
+
+
+def part_frame(head: tuple[Any, ...], body: bytes) -> list[bytes]:
+    text = marshal.dumps(head)
+    start = PART_SIZES.pack(len(text), len(body)) + text
+    return [start + body] if len(body) < _JOINED_BELOW else [start, body]
+
+
+def enlarge(end: Any) -> None:
+    with contextlib.suppress(OSError):  # macOS refuses a size past its limit, where Linux trims it
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
 
 
 class Channel:

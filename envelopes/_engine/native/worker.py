@@ -40,6 +40,7 @@ from envelopes._engine.native.protocol import (
     Lane,
     Launch,
     LoadOrder,
+    enlarge,
     entry_of,
     framed,
     new_board_file,
@@ -50,7 +51,6 @@ from envelopes._tensors.messages import JSON_HEADERS, Reply
 CHECK_SECONDS = 0.1
 
 _LARGEST_BODY_IN_MESSAGE = 32 << 10
-_SOCKET_BUFFER_BYTES = 4 << 20
 _LONGEST_LINE = 1 << 16
 _LAST_WORDS_SECONDS = 1
 _CROWDED_SECONDS = 10  # before threads are given back, since a runtime may have to reload for each change
@@ -77,6 +77,7 @@ class Worker:
         self.is_reserved = False  # for a job that must have the worker to itself
         self.idle_since = self._crowded_at = 0.0
         self.activity = 0.0  # how much of the last half second it was at work
+        self.calls_to_parts = 0  # while it waits for them, it needs no core
         self.pid: int | None = None
         self._fork_server, self._order, self._rules, self._scheduler = fork_server, order, rules, scheduler
         self._loop = asyncio.get_running_loop()
@@ -112,8 +113,8 @@ class Worker:
         """The worker with the least gets the next batch."""
         return not self.is_alive, self.is_reserved, len(self.batches), self.idle_since
 
-    async def load(self, launch: Launch, threads: int) -> tuple[bytes | None, bool]:
-        """Returns the model's schema, and whether it reads protobuf."""
+    async def load(self, launch: Launch, threads: int) -> tuple[bytes | None, bool, list[tuple[str, str]]]:
+        """Returns the model's schema, whether it reads protobuf, and its parts."""
         await self._spawn(threads)
         assert self._process is not None
         self._link.send(tuple(launch))
@@ -124,13 +125,13 @@ class Worker:
         how = "" if self._loaded.done() else await self.ending()
         if not self._loaded.done():
             raise LoadFailed(f"Its worker ended without an error: it {how}.")
-        kind, value, *reads_protobuf = self._loaded.result()
+        kind, value, *more = self._loaded.result()
         if kind == LOAD_FAILED:
             raise LoadFailed(value)
         self.is_alive, self.idle_since = not self._link.closed.done(), time.monotonic()
         if value is None:  # nothing says that a handler with no envelope of ours may be run twice
             self._rules = self._rules._replace(retries_alone=False)
-        return value, any(reads_protobuf)
+        return value, more[0], more[1]
 
     async def trouble(self) -> str:
         """Returns when the worker has ended or, still alive, must be replaced. The text says why."""
@@ -195,6 +196,10 @@ class Worker:
         self.batches[number] = slots, lane, size
         self._link.send((number, size, entries))
 
+    def jobs_of(self, ids: Sequence[str]) -> list[Job]:
+        wanted = set(ids)
+        return [job for job in self._jobs.values() if job.call.id in wanted]
+
     def count_waiting(self) -> int:
         """The jobs that were sent ahead, behind the batch that is running."""
         ahead = [] if self._rules.is_async else list(self.batches.values())[1:]
@@ -202,7 +207,7 @@ class Worker:
 
     def check(self, now: float, awake_since: float, threads: int) -> None:
         """Time before `awake_since`, when the server came out of a pause, counts against no worker."""
-        self.activity += (self.is_busy - self.activity) / 5
+        self.activity += ((self.is_busy and not self.calls_to_parts) - self.activity) / 5
         rules, since = self._rules, max(self._busy_since, awake_since)
         if not self._loaded.done() and now - since > rules.startup_timeout:
             message = f"Its worker had not loaded it after its startupTimeout of {rules.startup_timeout} s."
@@ -246,8 +251,7 @@ class Worker:
             ends = socket.socketpair()
             theirs.enter_context(ends[1])
             for end in ends:
-                with contextlib.suppress(OSError):  # macOS refuses a size past its limit, where Linux trims it
-                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+                enlarge(end)
             await self._loop.create_unix_connection(lambda: self._link, sock=ends[0])
             reading, writing = os.pipe()
             theirs.callback(os.close, writing)

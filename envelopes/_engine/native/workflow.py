@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import json
-import uuid
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any
 
 from envelopes._engine.console import say
-from envelopes._engine.engine import Outcome, Stream
-from envelopes._engine.errors import UNAVAILABLE, LoadFailed, Refusal, error_summary, error_text, too_large
+from envelopes._engine.engine import Engine, Outcome, Stream
+from envelopes._engine.errors import UNAVAILABLE, LoadFailed, Refusal, error_summary, too_large
 from envelopes._engine.native.pool import BACK_OFF_SECONDS, Pool, Resources
 from envelopes._engine.plan import ModelPlan, why_java_is_needed
 from envelopes._engine.servable import Servable
@@ -18,10 +17,8 @@ from envelopes._engine.workflow_spec import Node, read_nodes
 from envelopes._protocols.call import WORKFLOW_ROUTE, Call
 from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER
 from envelopes._tensors.errors import ConfigError, quote
-from envelopes._tensors.messages import JSON_HEADERS, Reply
+from envelopes._tensors.messages import JSON_HEADERS, Reply, error_text
 from envelopes._tensors.torchserve_errors import torchserve_json
-
-Infer = Callable[[Servable, Call], asyncio.Future[Outcome]]
 
 _ABOUT_THE_BODY = (JSON_LENGTH_HEADER, "content-encoding")
 _FAILED = "InternalServerException"
@@ -30,15 +27,16 @@ _FAILED = "InternalServerException"
 class Workflow:
     """To the engine it is one more pool, which is ready when all its nodes are.
 
-    Each node is a model among the engine's `pools` that the catalogue does not list, and each step a call of `infer`.
+    Each node is a model among the engine's `pools` that the catalogue does not list, and each step an inner call, as
+    a pipeline's is.
     """
 
     def __init__(
-        self, plan: ModelPlan, resources: Resources, infer: Infer, pools: dict[Servable, Pool | Workflow]
+        self, plan: ModelPlan, resources: Resources, engine: Engine, pools: dict[Servable, Pool | Workflow]
     ) -> None:
         self.servable = Servable.planned(plan)
         self.servable.is_on_demand = resources.scaling.on_demand
-        self._plan, self._resources, self._infer, self._engines_pools = plan, resources, infer, pools
+        self._plan, self._resources, self._engine, self._engines_pools = plan, resources, engine, pools
         self._nodes: list[Node] = []  # each after its parents
         self._pools: dict[str, Pool] = {}
         self._running: set[asyncio.Future[Outcome]] = set()
@@ -124,20 +122,26 @@ class Workflow:
             if not model.takes_requests:
                 raise Refusal(503, f"the node {quote(node.name)} of {self.servable.title} has no worker", UNAVAILABLE)
             must_load = model.is_on_demand and not any(worker.is_ready for worker in model.workers)
-            job = self._infer(model, _inner_call(outer, inputs))  # a full queue is the caller's to hear of
+            inner, job = self._engine.inner_call([outer], _inner_call(outer, inputs)), None
             try:
+                job = inner.to_node(model)
                 reply = await asyncio.wait_for(
                     self._whole(job), node.timeout / 1000 + must_load * model.settings.startup_timeout
                 )
+                inner.status = reply.status
                 if reply.status < 400:
                     return reply
                 cause = error_text(reply.status, reply.body)
             except asyncio.TimeoutError:
-                cause = f"it ran past its timeout-ms of {node.timeout}"
+                inner.status, cause = 504, f"it ran past its timeout-ms of {node.timeout}"
             except Refusal as refusal:
-                cause = str(refusal)
+                inner.status, cause = refusal.status, str(refusal)
+                if job is None:  # a full queue is the caller's to hear of
+                    raise
             finally:
-                job.cancel()
+                if job is not None:
+                    job.cancel()
+                inner.end()
         message = f"the node {quote(node.name)} of {self.servable.title} failed: {cause}"
         say(f"Request {outer.id}: {quote(message)}")
         raise Refusal(500, message, _FAILED, f"Error executing {node.name}")
@@ -165,10 +169,10 @@ class Workflow:
 def _inner_call(outer: Call, inputs: Mapping[str, Reply]) -> Call:
     """Every node sees the caller's headers. A lone parent's answer is the row's `body`; several go by their names."""
     if not inputs:
-        call = Call(str(uuid.uuid4()), dict(outer.headers), outer.content_type, outer.body, outer.size)
+        call = Call("", dict(outer.headers), outer.content_type, outer.body, outer.size)
     else:
         headers = {name: text for name, text in outer.headers.items() if name.lower() not in _ABOUT_THE_BODY}
-        call = Call(str(uuid.uuid4()), headers, "", (), 0)
+        call = Call("", headers, "", (), 0)
         first, *others = inputs.values()
         if others:
             call.fields = [(name, reply.body) for name, reply in inputs.items()]
@@ -176,5 +180,5 @@ def _inner_call(outer: Call, inputs: Mapping[str, Reply]) -> Call:
             call.body, call.size = [first.body], len(first.body)
         if not others and JSON_LENGTH_HEADER in first.headers:
             headers[JSON_LENGTH_HEADER] = first.headers[JSON_LENGTH_HEADER]
-    call.route, call.deadline = WORKFLOW_ROUTE, outer.deadline
+    call.route = WORKFLOW_ROUTE
     return call

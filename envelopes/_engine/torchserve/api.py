@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote as percent_encoded
 
-from envelopes._engine.errors import Refusal, error_text
+from envelopes._engine.errors import Refusal
 from envelopes._engine.plan import SETTING_KEYS, ModelSettings
 from envelopes._engine.servable import WorkerState
 from envelopes._engine.torchserve.connections import Connections, Headers, Response
 from envelopes._protocols.call import Parts
+from envelopes._tensors.messages import error_text
 
 INFERENCE, MANAGEMENT = "inference", "management"
 LOAD_SECONDS = 3600

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from envelopes._archive import WORKFLOW_VERSION
 from envelopes._engine.console import say
 from envelopes._engine.engine import Engine, Outcome
-from envelopes._engine.errors import LaunchError, Refusal, error_text
+from envelopes._engine.errors import LaunchError, Refusal
 from envelopes._engine.plan import ModelPlan
 from envelopes._engine.servable import Servable
 from envelopes._engine.torchserve.api import Registration, TokenRefused, TorchServeApi
@@ -26,7 +26,7 @@ from envelopes._engine.torchserve.remote_model import RemoteModel
 from envelopes._protocols.call import Call
 from envelopes._schema.schema import Schema
 from envelopes._tensors.json_writer import write_json
-from envelopes._tensors.messages import Reply
+from envelopes._tensors.messages import Reply, error_text
 
 _Result = TypeVar("_Result")
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Sequence
 
 from envelopes._engine.engine import Outcome, Stream, log_failure
-from envelopes._engine.errors import UNAVAILABLE, Refusal, error_text, worker_died
+from envelopes._engine.errors import UNAVAILABLE, Refusal, worker_died
 from envelopes._engine.servable import Servable
 from envelopes._engine.torchserve.api import INFERENCE, LOAD_SECONDS, MANAGEMENT, Registration, TorchServeApi, segment
 from envelopes._engine.torchserve.connections import Headers, Response
@@ -23,7 +23,7 @@ from envelopes._protocols.call import EXPLAIN, Call
 from envelopes._protocols.detect import DIALECT_HEADER, END_MARK_HEADER, ROUTE_HEADER, SCHEMA_QUERY
 from envelopes._schema.schema import Schema
 from envelopes._tensors.errors import ConfigError
-from envelopes._tensors.messages import Reply
+from envelopes._tensors.messages import Reply, error_text
 
 POLL_SECONDS = 0.02
 

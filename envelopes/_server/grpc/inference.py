@@ -17,7 +17,7 @@ import orjson
 
 from envelopes._archive import whole_number
 from envelopes._engine.engine import Outcome
-from envelopes._engine.errors import Refusal, error_text
+from envelopes._engine.errors import Refusal
 from envelopes._engine.servable import Servable
 from envelopes._protocols import tfserving_grpc, v2, v2_grpc
 from envelopes._protocols.call import Call
@@ -34,7 +34,7 @@ from envelopes._server.grpc.rpc import Received, Rpc, details
 from envelopes._server.observe.record import RequestRecord
 from envelopes._tensors.errors import EnvelopeError, RequestError, quote
 from envelopes._tensors.json_writer import write_json_with_nan
-from envelopes._tensors.messages import OCTET_STREAM, Message, Reply
+from envelopes._tensors.messages import OCTET_STREAM, Message, Reply, error_text
 from envelopes._tensors.tensor import Outputs, Tensor
 
 _Result = TypeVar("_Result")

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from envelopes._engine.engine import Outcome, Stream
-from envelopes._engine.errors import Refusal, error_text
+from envelopes._engine.errors import Refusal
 from envelopes._protocols.streams import EVENT_STREAM, as_error_event
 from envelopes._server.access import Access
 from envelopes._server.access.keys import KEY_HEADER, unauthorized
@@ -20,7 +20,7 @@ from envelopes._server.http.request import HttpRequest, path_of
 from envelopes._server.http.routing import Resolved, Route, Router, document
 from envelopes._server.observe.record import RequestRecord
 from envelopes._tensors.errors import EnvelopeError
-from envelopes._tensors.messages import JSON, TRACE_HEADERS, Reply, error_reply
+from envelopes._tensors.messages import JSON, TRACE_HEADERS, Reply, error_reply, error_text
 
 # All that a caller with no key may have, so that a new route is closed until it is listed here.
 _PAGE = re.compile(r"/docs(/[^/]+)?")  # a browser cannot send a key as it opens a page

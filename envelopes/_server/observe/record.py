@@ -31,9 +31,11 @@ class Request(Protocol):
 
 
 class _InnerRequest(NamedTuple):
-    outer: RequestRecord
+    outer: RequestRecord | None
 
     def request_line(self) -> RequestLine:
+        if self.outer is None:
+            return "model", "", None, None
         return "model", self.outer.servable.name if self.outer.servable else "", None, self.outer.request_line()[3]
 
 
@@ -54,12 +56,6 @@ class RequestRecord:
         self.id = _new_id()
         self.started = time.monotonic()
 
-    def inner(self, method: str) -> RequestRecord:
-        """The record of a call that this request's model makes to another. It is observed like any other."""
-        record = RequestRecord({}, _InnerRequest(self))
-        record.outer, record.method = self, method
-        return record
-
     @property
     def request_id(self) -> str:
         """The caller's own, else the one that the handler saw."""
@@ -75,6 +71,13 @@ class RequestRecord:
         """Logs a fault of the gateway's own, and gives what the caller may hear of it."""
         logger.error("The gateway failed on request %s", json.dumps(for_log(self.request_id)), exc_info=error)
         return Refusal(500, "the gateway failed; its log has the details")
+
+
+def inner_record(outer: RequestRecord | None) -> RequestRecord:
+    """For a call that a model makes to another. One that it makes as it loads, or as a shadow, has no outer request."""
+    record = RequestRecord({}, _InnerRequest(outer))
+    record.outer, record.method = outer, "inner"
+    return record
 
 
 def for_log(sent: str) -> str:

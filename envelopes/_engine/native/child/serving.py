@@ -18,6 +18,7 @@ from types import FrameType
 from typing import Any
 
 from envelopes._engine.native.child.devices import Threads, is_poisoned
+from envelopes._engine.native.child.parts import EngineLink
 from envelopes._engine.native.protocol import (
     BATCH_DONE,
     CALLED,
@@ -40,10 +41,12 @@ from envelopes._engine.native.protocol import (
     LoadOrder,
 )
 from envelopes._engine.row_fields import fields_of
+from envelopes._pipelines.model import Model, parts_of
 from envelopes._protocols.call import DESCRIBE, WORKFLOW_ROUTE
 from envelopes._tensors.messages import JSON_HEADERS, Reply
 from envelopes._worker.batcher import run_through
 from envelopes._worker.call import Field, Frontend, WorkerCall
+from envelopes._worker.envelope import handler_of
 from envelopes._worker.faults import log_fault
 from envelopes._worker.host import Host
 from envelopes._worker.hosting import host_archive, schema_of
@@ -59,6 +62,7 @@ def serve(channel: Channel, board_file: int) -> None:
     engine = _Engine(channel, Board(board_file, order.slots))
     os.close(board_file)
     _set_up_logging(order, engine)
+    Model._link = EngineLink(order.parts_address)
     try:
         host = host_archive(
             Path.cwd(),
@@ -70,12 +74,12 @@ def serve(channel: Channel, board_file: int) -> None:
             limits_image_pixels=order.limits_image_pixels,
             metrics_config=order.metrics_config,
         )
-        schema = schema_of(host)
+        schema, parts = schema_of(host), parts_of(handler_of(host.entry_point))
     except Exception:
         engine.send((LOAD_FAILED, traceback.format_exc()))
         return
     engine.host, host.reports_time, _FrameCall.decodes = host, order.sends_metrics, order.decodes
-    engine.send((LOADED, schema, host.batcher is not None and host.batcher.is_built_in))
+    engine.send((LOADED, schema, host.batcher is not None and host.batcher.is_built_in, parts))
     if host.is_async:
         asyncio.run(engine.serve_many_at_once(order.response_timeout))
     while True:
