@@ -54,6 +54,8 @@ def described(metadata: Mapping[str, Any]) -> list[str]:
     """v2 metadata as lines of text."""
     versions = ", ".join(map(str, metadata.get("versions") or ()))
     details = [f"{label} {_word(metadata[key])}" for key, label in _DETAILS.items() if metadata.get(key) is not None]
+    if metadata.get("optimize"):
+        details.append(f"runtime {metadata['runtime']}, optimize {metadata['optimize']}")
     rows = [
         (role, printable(str(tensor.get("name"))), str(tensor.get("datatype")), str(tensor.get("shape")))
         for role in ("input", "output")
@@ -69,11 +71,14 @@ def archive_metadata(path: Path) -> dict[str, Any]:
     from envelopes._archive import read_archive
 
     archive = read_archive(path)
+    packed, file = archive.manifest.get("envelopes") or {}, archive.manifest.get("model", {}).get("serializedFile")
     return {
         **archive.schema.v2_metadata(archive.name, [archive.version]),
         "archive": str(path),
         "handler": archive.handler,
-        "batch_size": archive.config.get("batchSize"),
+        "batch_size": archive.config.get("batchSize", packed.get("batch_size")),
+        "runtime": packed.get("runtime", "onnxruntime" if str(file).endswith(".onnx") else "torch"),
+        "optimize": packed.get("optimize"),
         "workers": archive.config.get("minWorkers"),
         "formats": archive.schema.formats(),
     }

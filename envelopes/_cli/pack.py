@@ -30,7 +30,7 @@ def pack(model: str | None, model_store: str, force: bool, verbose: bool, **opti
       envelopes pack model.pt2 --name m --model-store store
       envelopes pack traced.pt --sample-input x.npy
       envelopes pack last.ckpt --model-file net.py --sample-input x.npy
-      envelopes pack microsoft/resnet-50 --batch-size 8
+      envelopes pack microsoft/resnet-50 --optimize bf16
       envelopes pack handler.py --sample-input x=x.npy
       envelopes pack resnet.pt --handler image_classifier --sample-input cat.jpg
     """
@@ -41,7 +41,7 @@ def pack(model: str | None, model_store: str, force: bool, verbose: bool, **opti
     with one_line_for(ValueError):
         order = read_order(model, options, Path(model_store).expanduser(), force, verbose)
         with TrialProcess(verbose) as trial:
-            path, findings = packer.pack(order, trial, set())
+            path, findings = packer.pack(order, trial, set(), echo)
         tried = "It ran its sample." if findings.ran_sample else "It loads; give --sample-input to have it run too."
         echo(*described(archive_metadata(path)), tried, *findings.notes)
         if order.requirements_file:

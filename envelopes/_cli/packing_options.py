@@ -24,10 +24,14 @@ _OPTIONS: dict[tuple[str, ...], dict[str, Any]] = {
         "help": "npy, npz, JSON, CSV, an image or text. Repeat it for more inputs, or to show that an axis varies.",
     },
     ("--csv-header",): {"type": click.Choice(["present", "absent"]), "help": "Settles what a CSV's first row is."},
+    ("--optimize",): {
+        "type": click.Choice(["off", "exact", "bf16", "int8"]),
+        "help": "exact uses ONNX Runtime where it is faster and agrees; bf16 and int8 round.  [default: exact]",
+    },
     ("--batch-size",): {
         "type": _COUNT,
         "metavar": "N",
-        "help": "How many requests may share a call; they wait 5 ms for each other.  [default: the server's choice]",
+        "help": "How many requests may share a call; they wait 5 ms for each other.  [default: what pays]",
     },
     ("--workers",): {"type": _COUNT, "metavar": "N", "help": "Worker processes.  [default: the server's choice]"},
     ("--handler",): {"metavar": "FILE.py[:NAME]", "help": "Your handler for MODEL, or a built-in one's name."},
@@ -78,6 +82,7 @@ def read_order(model: str | None, options: Mapping[str, Any], store: Path, force
         store=store,
         samples=options["sample_input"],
         csv_header=options["csv_header"],
+        optimize=options["optimize"],
         batch_size=options["batch_size"],
         workers=options["workers"],
         config_file=_path(options["config_file"]),

@@ -40,8 +40,13 @@ def with_model(options: Options, model: str | None, packing: Mapping[str, Any]) 
         with one_line_for(ValueError):
             if not _link_archive(model, store, given):
                 order = read_order(model, packing, store, force=True, verbose=options.verbose)
+                order = order._replace(cache=_cache_folder())
                 options = options._replace(model=_packed(order, options.watch, stack))
         yield options
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "envelopes/optimized").absolute()
 
 
 def _link_archive(model: str | None, store: Path, given: list[str]) -> bool:

@@ -70,12 +70,16 @@ def plan_for(archive: Archive, properties: Mapping[str, str], name: str = "", **
         if (count := whole_property(properties, key))
         for field in fields
     }
+    packed = archive.manifest.get("envelopes") or {}
+    if packed.get("batch_size"):  # `pack`'s own choice, which is the weakest
+        values.update(batch_size=packed["batch_size"], max_batch_delay=0)
+    config = {key: value for key, value in archive.config.items() if key not in packed.get("for_torchserve", ())}
     values.update(_listed_settings(properties, name, archive.version))
-    if archive.manifest.get("model", {}).get("configFile"):
+    if archive.manifest.get("model", {}).get("configFile") and (config or not archive.config):
         for key in sorted({"responseTimeout", "startupTimeout"} - archive.config.keys()):
             if values.pop(SETTING_KEYS[key], _TIMEOUT_OF_A_CONFIG_FILE) != _TIMEOUT_OF_A_CONFIG_FILE:
                 say(f"{archive.path}: as on TorchServe, any model-config.yaml resets {key} to 120; set it there.")
-    values.update(_archive_settings(archive))
+    values.update(_archive_settings(archive._replace(config=config)))
     return ModelPlan(archive, name, ModelSettings(**{**values, **overrides}))
 
 

@@ -22,6 +22,7 @@ class Order(NamedTuple):
     store: Path
     samples: Sequence[str]
     csv_header: str | None
+    optimize: str | None
     batch_size: int | None
     workers: int | None
     config_file: Path | None
@@ -29,6 +30,7 @@ class Order(NamedTuple):
     extra_files: Sequence[str]
     force: bool
     verbose: bool
+    cache: Path | None = None  # where optimized graphs are kept for the next time
 
 
 def default_name(source_name: str) -> str:

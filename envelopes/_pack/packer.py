@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import yaml
 from model_archiver import ModelArchiverConfig
@@ -19,11 +20,14 @@ from envelopes._pack import handler_file, huggingface, model_config, onnx_files,
 from envelopes._pack.errors import MissingModule, PackError
 from envelopes._pack.order import Order
 from envelopes._pack.sources import Kind, needs_more
-from envelopes._pack.stage import CONFIG_FILE, HANDLER_FILE, MODEL_CLASS_FILE, Stage
-from envelopes._pack.trial_plan import Findings, TrialPlan
-from envelopes._pack.trial_process import TrialProcess
+from envelopes._pack.stage import CONFIG_FILE, GRAPH_DATA_FILE, GRAPH_FILE, HANDLER_FILE, MODEL_CLASS_FILE, Stage
+from envelopes._pack.trial_process import Findings, TrialPlan, TrialProcess
+from envelopes.packed import _RECIPE_FILE
 
 _SUFFIXES = {Kind.EXPORT: ".pt2", Kind.TORCHSCRIPT: ".pt", Kind.ONNX: ".onnx"}  # which the loaders go by
+# Our engine reads the batch size that pack chose in the manifest, and waits for nobody. TorchServe reads only a config
+# file, and waits at least 1 ms, which is too much for a quicker model.
+_WORTH_A_DELAY_SECONDS = 0.002
 
 
 class _Staged(NamedTuple):
@@ -33,7 +37,7 @@ class _Staged(NamedTuple):
     model_file: str | None
 
 
-def pack(order: Order, trial: TrialProcess, paths_read: set[Path]) -> tuple[Path, Findings]:
+def pack(order: Order, trial: TrialProcess, paths_read: set[Path], say: Callable[[str], None]) -> tuple[Path, Findings]:
     """The store is touched only once all else has worked. `paths_read` is filled even if that fails."""
     publishing.replaced_by(order)
     config = model_config.ordered_config(order)
@@ -46,15 +50,26 @@ def pack(order: Order, trial: TrialProcess, paths_read: set[Path]) -> tuple[Path
         stage = Stage(scratch / "model", order.store, paths_read)
         (stage.folder / MANIFEST).parent.mkdir(parents=True)
         staged = _staged(order, stage)
-        manifest = _manifest(order, staged, has_config=bool(config))
-        (stage.folder / MANIFEST).write_text(manifest, "utf-8")
+        (stage.folder / MANIFEST).write_text(_manifest(order, staged, bool(config), {}), "utf-8")
         _write_settings(config, {}, stage)
-        plan = TrialPlan(str(stage.folder), order.name, config, staged.kind, staged.details, order.verbose, samples)
+        plan = TrialPlan(
+            folder=str(stage.folder),
+            name=order.name,
+            config=config,
+            kind=staged.kind,
+            details=staged.details,
+            verbose=order.verbose,
+            samples=samples,
+            store=str(order.store.resolve()),
+            optimize=order.optimize,
+            cache=str(order.cache) if order.cache else None,
+        )
         try:
-            findings = _tried(order, plan, trial, scratch)
+            findings = _tried(order, plan, trial, scratch, say)
         except PackError as error:
             raise PackError(f"{error}{_advice(order, str(error))}") from None
-        _write_settings(config, findings.settings, stage)
+        config, described = _finished(findings, config, stage)
+        manifest = _manifest(order, staged, bool(config), described)
         (stage.folder / MANIFEST).unlink()  # the archiver writes it
         # Its command would copy everything again, through a shared temporary folder. Weights do not compress.
         ModelExportUtils.archive(temporary, order.name, str(stage.folder), manifest, "zip-store")
@@ -107,7 +122,7 @@ def _check_parts(order: Order) -> None:
         raise PackError(f"--model-file is for a checkpoint, and {model.name} holds its own program; leave it out")
 
 
-def _manifest(order: Order, staged: _Staged, has_config: bool) -> str:
+def _manifest(order: Order, staged: _Staged, has_config: bool, own: dict[str, Any]) -> str:
     described = ModelArchiverConfig(
         model_name=order.name,
         version=order.version,
@@ -117,7 +132,28 @@ def _manifest(order: Order, staged: _Staged, has_config: bool) -> str:
         requirements_file=order.requirements_file and order.requirements_file.name,
         config_file=CONFIG_FILE if has_config else None,
     )
-    return str(ModelExportUtils.generate_manifest_json(described))
+    manifest = json.loads(ModelExportUtils.generate_manifest_json(described))
+    return json.dumps({**manifest, "envelopes": own} if own else manifest, indent=2)
+
+
+def _finished(findings: Findings, config: dict[str, Any], stage: Stage) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Writes down what the trial decided. Gives the archive's config, and our own section of its manifest."""
+    recipe, described = findings.recipe, {}
+    if recipe:
+        (stage.folder / _RECIPE_FILE).write_text(json.dumps(recipe), "ascii")
+        runtime = "onnxruntime" if "graph" in recipe or recipe["kind"] == "onnx" else "torch"
+        described = {"runtime": recipe.get("runtime", runtime), "optimize": recipe.get("optimize", "off")}
+    if recipe.get("graph", {}).get("file") != GRAPH_FILE:
+        for name in (GRAPH_FILE, GRAPH_DATA_FILE):
+            (stage.folder / name).unlink(missing_ok=True)
+    if findings.batching:
+        described["batch_size"], lone_seconds = findings.batching
+        if lone_seconds >= _WORTH_A_DELAY_SECONDS:
+            chosen = {"batchSize": described["batch_size"], "maxBatchDelay": 1}
+            described["for_torchserve"] = [key for key in (*chosen, "envelope") if key not in config]
+            config = {**chosen, **config}
+    _write_settings(config, findings.settings, stage)
+    return config, described
 
 
 def _write_settings(config: dict[str, Any], found: dict[str, Any], stage: Stage) -> None:
@@ -130,10 +166,10 @@ def _write_settings(config: dict[str, Any], found: dict[str, Any], stage: Stage)
         file.write_text(handler_file.with_settings(file.read_text("utf-8"), found), "utf-8")
 
 
-def _tried(order: Order, plan: TrialPlan, trial: TrialProcess, scratch: Path) -> Findings:
+def _tried(order: Order, plan: TrialPlan, trial: TrialProcess, scratch: Path, say: Callable[[str], None]) -> Findings:
     """Requirements are installed only if something is missing here, since pip would fetch a listed torch again."""
     try:
-        return trial.run(plan)
+        return trial.run(plan, say)
     except MissingModule:
         if not order.requirements_file:
             raise
@@ -147,7 +183,7 @@ def _tried(order: Order, plan: TrialPlan, trial: TrialProcess, scratch: Path) ->
     if plan.details.get("unwraps") and order.model and order.model.path:  # the first trial may have done so
         shutil.copyfile(order.model.path, Path(plan.folder, plan.details["file"]))
     with TrialProcess(order.verbose, Path(packages)) as second:
-        return second.run(plan)
+        return second.run(plan, say)
 
 
 def _advice(order: Order, failure: str) -> str:

@@ -15,8 +15,10 @@ from envelopes.packed import _RECIPE_FILE
 CONFIG_FILE = "model-config.yaml"
 HANDLER_FILE = "envelopes_handler.py"
 MODEL_CLASS_FILE = "envelopes_model.py"
+GRAPH_FILE, GRAPH_DATA_FILE = "envelopes-graph.onnx", "envelopes-graph.data"
 _OWN_FILES = {
     **dict.fromkeys((HANDLER_FILE, MODEL_CLASS_FILE, ARCHIVE_FILE, _RECIPE_FILE, "MAR-INF"), "rename it"),
+    **dict.fromkeys((GRAPH_FILE, GRAPH_DATA_FILE), "rename it"),
     CONFIG_FILE: "give it with --config-file",
 }
 

@@ -1,7 +1,8 @@
-"""The process in which a model is tried, as `pack` sees it."""
+"""The process in which a model is tried, as `pack` sees it: what it is told, and what it answers."""
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import os
@@ -10,17 +11,53 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any, Callable, NamedTuple
 
+from envelopes._client.input_files import InputFile
 from envelopes._pack.errors import MissingModule, PackError
-from envelopes._pack.trial_plan import Findings, TrialPlan
+
+
+class TrialPlan(NamedTuple):
+    folder: str
+    name: str
+    config: dict[str, Any]  # as the user gave it
+    kind: str  # "handler", or the value of a `sources.Kind`
+    details: dict[str, Any]  # the handler, the model's file and class, or a Hugging Face recipe
+    verbose: bool
+    samples: list[InputFile]
+    store: str
+    optimize: str | None  # None if the user gave no level
+    cache: str | None  # a folder in which to keep what optimizing gave
+
+    @property
+    def batch_size(self) -> int:
+        return int(self.config.get("batchSize", 1))
+
+    def to_json(self) -> str:
+        samples = [{**sample._asdict(), "body": base64.b64encode(sample.body).decode()} for sample in self.samples]
+        return json.dumps({**self._asdict(), "samples": samples}, skipkeys=True, default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> TrialPlan:
+        fields = json.loads(text)
+        samples = [InputFile(**{**one, "body": base64.b64decode(one["body"])}) for one in fields["samples"]]
+        return cls(**{**fields, "samples": samples})
+
+
+class Findings(NamedTuple):
+    settings: dict[str, Any]  # for the `envelope:` section
+    notes: list[str]
+    ran_sample: bool
+    recipe: dict[str, Any]  # empty for a handler of the user's
+    batching: tuple[int, float] | None  # the batch size that pays, and the seconds of a lone call
 
 
 class TrialProcess:
     """It starts at once, and imports torch while it waits for a plan. That import is most of a small pack's time.
 
     It then moves into the archive's folder, as a worker does, so a file left out is missed here and not later.
-    One that `is_reused` keeps torch imported, and forks for each plan; it then reports the fork's id and, later, its
-    exit status, a line each. Where a fork is not safe, a new process starts as soon as the last has ended.
+    One that `is_reused` keeps torch imported, and forks for each plan. Where a fork is not safe, a new process starts
+    as soon as the last has ended. Each line of its output is a report: `pid`, `say`, or a fork's `status`.
     """
 
     def __init__(self, verbose: bool, packages: Path | None = None, is_reused: bool = False) -> None:
@@ -46,9 +83,9 @@ class TrialProcess:
             with contextlib.suppress(OSError):
                 os.kill(running, getattr(signal, "SIGKILL", signal.SIGTERM))
 
-    def run(self, plan: TrialPlan) -> Findings:
+    def run(self, plan: TrialPlan, say: Callable[[str], None]) -> Findings:
         self._answer_file.unlink(missing_ok=True)
-        status = self._status_after(plan)
+        status = self._status_after(plan, say)
         last_words = self._log_file.read_text("utf-8", "replace").strip().rpartition("\n")[2]
         self._log_file.write_bytes(b"")
         if self._is_reused and self._process.poll() is not None:
@@ -78,15 +115,24 @@ class TrialProcess:
         with contextlib.suppress(BrokenPipeError), self._process:
             self._process.kill()
 
-    def _status_after(self, plan: TrialPlan) -> int:
+    def _status_after(self, plan: TrialPlan, say: Callable[[str], None]) -> int:
         plans, reports = self._process.stdin, self._process.stdout
         assert plans is not None
         assert reports is not None
         with contextlib.suppress(BrokenPipeError):  # it has failed to start, and its log says why
             plans.write(plan.to_json().encode() + b"\n")
             plans.flush()
-        self._running = int(reports.readline() or 0) if self._forks else self._process.pid
-        report = reports.readline() if self._forks else b""
-        status = int(report) if report else self._process.wait()
+        self._running = None if self._forks else self._process.pid
+        for line in reports:
+            kind, _, value = line.decode().strip().partition(" ")
+            if kind == "pid":
+                self._running = int(value)
+            elif kind == "say":
+                say(value)
+            else:
+                status = int(value)
+                break
+        else:
+            status = self._process.wait()
         self._running = None
         return status

@@ -38,7 +38,7 @@ def compile_options(config: Mapping[str, Any] | None) -> dict[str, Any] | None:
 def compile_in_place(model: torch.nn.Module, options: Mapping[str, Any]) -> None:
     """The model keeps its class, which transformers' pipelines and `generate` go by."""
     try:
-        model.compile(**options)  # type: ignore[no-untyped-call]
+        model.compile(**options)
     except (RuntimeError, TypeError) as error:
         raise ConfigError(f"torch.compile does not take the pt2 settings {quote(dict(options))}: {error}") from None
 

@@ -56,6 +56,9 @@ class PackedModel(TensorHandler):
         self._loading = copy.copy(context)  # TorchServe's loader would compile too, and pass over what fails
         self._loading.model_yaml_config = config
         self.folder, self.device = Path(properties["model_dir"]), device_for(properties.get("gpu_id"))
+        if self._most_shared_rows:  # many cores, or a GPU, need more rows to be busy
+            most = self._most_shared_rows * (max(torch.get_num_threads() // 2, 1) if self.device.type == "cpu" else 16)
+            self._most_shared_rows = max(most, properties.get("batch_size") or 1)
         if "graph" in self.recipe:
             self._open_graph(self.recipe["graph"], properties.get("gpu_id"))
         self.load(self._loading)
@@ -127,7 +130,7 @@ class PackedModel(TensorHandler):
 
     def by_rows(self, answer: Callable[[dict[str, Array]], Outputs[Any]], inputs: dict[str, Array]) -> Outputs[Any]:
         """What `answer` gives for the inputs, a slice of their rows at a time if `pack` found that to be the same."""
-        size = self.recipe.get("slice_rows")
+        size = self.recipe.get("slice_rows") and self._most_shared_rows
         lengths = {array.shape[:1] for array in inputs.values()} if size else set()
         if not size or len(lengths) > 1 or (length := lengths.pop()[0]) <= size:
             return answer(inputs)

@@ -9,13 +9,16 @@ import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Callable, NoReturn
 
-from envelopes._pack.errors import PackError
-from envelopes._pack.trial import checkpoints, exports, handlers, onnx_graphs, pretrained, torchscript
+from envelopes._pack.errors import MissingModule, PackError
+from envelopes._pack.trial import checkpoints, exports, handlers, onnx_graphs, optimizing, pretrained, torchscript
 from envelopes._pack.trial.explaining import causes_of
+from envelopes._pack.trial.parts import link_to_store
 from envelopes._pack.trial.workbench import Workbench
-from envelopes._pack.trial_plan import TrialPlan
+from envelopes._pack.trial_process import Findings, TrialPlan
+from envelopes._pipelines.local import linked
+from envelopes._schema.schema import ARCHIVE_FILE
 from envelopes._tensors.errors import RequestError
 
 _TRIALS = {
@@ -28,31 +31,50 @@ _TRIALS = {
 }
 
 
-def _answer(plan: TrialPlan) -> dict[str, Any]:
+def _findings(plan: TrialPlan, say: Callable[[str], None], in_case: Callable[[Findings | PackError], None]) -> Findings:
     os.chdir(plan.folder)
     sys.path.insert(0, plan.folder)
     sys.dont_write_bytecode = True
     logging.basicConfig(format="%(message)s", level=logging.INFO)  # as in a worker
-    bench = Workbench(Path(plan.folder), plan)
+    for exporter in ("onnx_ir", "onnxscript"):
+        logging.getLogger(exporter).setLevel(logging.WARNING)
+    bench = Workbench(Path(plan.folder), plan, say)
     try:
         bench.check_module_names()
-        return bench.finish(_TRIALS[plan.kind](bench))._asdict()
+        with linked(link_to_store(Path(plan.store))):
+            schema = _TRIALS[plan.kind](bench)
+        if schema:
+            bench.write(ARCHIVE_FILE, schema.to_json())
+        bench.remove_litter()
+        return optimizing.tune(bench, schema, in_case)
     except (Exception, SystemExit) as error:
-        is_explained = isinstance(error, (PackError, RequestError))
         if plan.verbose:
             traceback.print_exc()
+        is_explained = isinstance(error, (PackError, RequestError))
+        kind = MissingModule if any(isinstance(cause, ImportError) for cause in causes_of(error)) else PackError
+        raise kind(str(error) if is_explained else f"the model failed to load: {bench.why_not_loaded(error)}") from None
+    finally:
         bench.remove_litter()
-        return {
-            "error": str(error) if is_explained else f"the model failed to load: {bench.why_not_loaded(error)}",
-            "lacks_module": any(isinstance(cause, ImportError) for cause in causes_of(error)),
-        }
 
 
-def _answer_and_exit(line: str, answer_file: Path) -> NoReturn:
+def _answer_and_exit(line: str, answer_file: Path, reports: int) -> NoReturn:
+    def say(text: str) -> None:
+        os.write(reports, f"say {text}\n".encode())
+
+    def answer(found: Findings | PackError) -> None:
+        failure = {"error": str(found), "lacks_module": isinstance(found, MissingModule)}
+        answer_file.write_text(json.dumps(found._asdict() if isinstance(found, Findings) else failure), "ascii")
+
     status = 1
     try:
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        answer_file.write_text(json.dumps(_answer(TrialPlan.from_json(line))), "ascii")
+        os.write(reports, b"pid %d\n" % os.getpid())
+        os.dup2(nothing := os.open(os.devnull, os.O_RDWR), 0)
+        if hasattr(os, "register_at_fork"):  # or `pack` would wait for the end of a process that a handler has forked
+            os.register_at_fork(after_in_child=lambda: os.dup2(nothing, reports))
+        try:
+            answer(_findings(TrialPlan.from_json(line), say, answer))
+        except PackError as error:
+            answer(error)
         status = 0
     except Exception:
         traceback.print_exc()
@@ -68,10 +90,8 @@ def _main(answer_file: Path, forks: bool) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server ends it
     for line in sys.stdin:
         if not forks or not (child := os.fork()):
-            os.close(reports)
-            _answer_and_exit(line, answer_file)
-        os.write(reports, b"%d\n" % child)
-        os.write(reports, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+            _answer_and_exit(line, answer_file, reports)
+        os.write(reports, b"status %d\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
 if __name__ == "__main__":

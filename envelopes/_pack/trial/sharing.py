@@ -7,6 +7,8 @@ So the sample runs in parts of several sizes and with other values, alone and jo
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -24,6 +26,7 @@ from envelopes._tensors.tensor import Tensor, holds_json, with_array
 _TOLERANCES = {"FP16": 2e-2, "BF16": 5e-2, "FP32": 1e-4, "FP64": 1e-7}
 _FRACTION = re.compile(rb"(-?\d+(?:\.\d+)?[eE][-+]?\d+|-?\d+\.\d+)")
 _MOST_ROWS = 8  # of a sample, to keep the check of a slow model short
+_MOST_PLACES = 16
 _DEPENDS = "a row's answer changes with the rows beside it"
 _VARIES = "the same input does not get the same answer twice, so pack cannot check it in company"
 _FAILS = "the model failed on parts of its sample, or on several together"
@@ -40,6 +43,8 @@ def decide(bench: Workbench, specs: Sequence[TensorSpec], call: Call, obstacle: 
         _keep_apart(bench, "an input has no axes", is_evident=True)
     elif obstacle := obstacle or _obstacle_to_joining(bench.run, call, max_rows):
         _keep_apart(bench, obstacle)
+    elif bench.recipe and _heeds_extremes(bench.run, call):
+        _keep_apart(bench, _DEPENDS)
     else:
         bench.amend_recipe(independent_rows=True)
 
@@ -94,6 +99,39 @@ def _obstacle_to_joining(run: Run, call: Call, max_rows: int) -> str:
             return _DEPENDS if _same_outputs(run(first), alone) else _VARIES
         obstacle = ""
     return obstacle
+
+
+def is_same_among(run: Run, first: Call, count: int) -> bool:
+    """Whether a call of one row keeps its answer as the first of `count`."""
+    copies = {name: with_array(one, one.numpy().repeat(count - 1, 0)) for name, one in first.items()}
+    try:
+        return _is_same_before(run, first, copies)
+    except SampleFailed:
+        return False
+
+
+def _heeds_extremes(run: Run, call: Call) -> bool:
+    """A model may branch on the largest value of its whole input. And a NaN spreads to whatever is made of it."""
+    first = _rows(call, 1)
+    for (name, tensor), value in itertools.product(first.items(), (1e9, -1e9, 0, np.nan)):
+        if tensor.datatype not in FLOATS and (value is np.nan or "INT" not in tensor.datatype):
+            continue
+        # The model may refuse such a value in one place, such as a column of ids, and take it in the others.
+        for places in (..., *range(0, tensor.size, tensor.size // _MOST_PLACES + 1)):
+            array = tensor.numpy().copy()
+            with contextlib.suppress(SampleFailed), np.errstate(all="ignore"):
+                array.flat[places] = np.array(value).astype(array.dtype)
+                if not _is_same_before(run, first, {**first, name: with_array(tensor, array)}):
+                    return True
+                if places is ...:
+                    break
+    return False
+
+
+def _is_same_before(run: Run, first: Call, others: Call) -> bool:
+    joined = {name: _joined(tensor, others[name]) for name, tensor in first.items()}
+    together, alone = _lists_as_rows([run(joined), run(first)])
+    return _same_outputs(_rows(together, 1), alone)
 
 
 def _lists_as_rows(answers: Sequence[Call]) -> list[Call]:

@@ -7,7 +7,7 @@ import logging
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -15,17 +15,18 @@ from envelopes import packed
 from envelopes._client.inputs import request_body
 from envelopes._pack import handler_file
 from envelopes._pack.errors import PackError
-from envelopes._pack.stage import HANDLER_FILE
+from envelopes._pack.stage import GRAPH_DATA_FILE, GRAPH_FILE, HANDLER_FILE
 from envelopes._pack.trial.explaining import MAX_REASON, explained
-from envelopes._pack.trial_plan import Findings, TrialPlan
+from envelopes._pack.trial_process import Findings, TrialPlan
 from envelopes._protocols import v2
 from envelopes._protocols.detect import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._protocols.streams import V2_PIECES, read_pieces
-from envelopes._schema.schema import ARCHIVE_FILE, Schema
+from envelopes._schema.schema import Schema
 from envelopes._tensors.errors import RequestError
 from envelopes._tensors.messages import JSON_HEADERS, Message, Reply
 from envelopes._tensors.settings import Settings
 from envelopes._tensors.tensor import Tensor
+from envelopes._worker.envelope import handler_of
 from envelopes._worker.hosting import host_archive
 
 Call = Mapping[str, Tensor]
@@ -38,15 +39,18 @@ class SampleFailed(PackError):
 
 
 class Workbench:
-    def __init__(self, folder: Path, plan: TrialPlan) -> None:
+    def __init__(self, folder: Path, plan: TrialPlan, say: Callable[[str], None]) -> None:
         self.folder = folder
         self.plan = plan
+        self.say = say  # of its progress
+        self.handler: Any = None
+        self.batching: tuple[int, float] | None = None
         self.settings: dict[str, Any] = {}
         self.notes: list[str] = []
         self.recipe: dict[str, Any] = {}
         self.parameters: Mapping[str, Any] = {}  # of the sample, which go with every call
         self.user_settings = Settings.read(plan.config.get("envelope"), {})
-        self._kept = set(folder.rglob("*"))
+        self._kept = {*folder.rglob("*"), folder / GRAPH_FILE, folder / GRAPH_DATA_FILE}
         self._ran_sample = False
         self._last_fault = _LastFault()
         self._export_fault = _LastFault()
@@ -68,11 +72,15 @@ class Workbench:
         self.write(HANDLER_FILE, handler_source.encode())
         gpu_id, plan = 0 if torch.cuda.is_available() else None, self.plan
         self._host = host_archive(self.folder, plan.name, HANDLER_FILE, gpu_id=gpu_id, batch_size=plan.batch_size)
+        if self._host.batcher:  # the worker's own check of shared calls would hide what pack looks for
+            self._host.batcher.handler.sharing.is_checked = False
+        self.handler = handler_of(self._host.entry_point)
         logging.getLogger("envelopes").addHandler(self._last_fault)
 
     def load_packed(self, recipe: Mapping[str, Any]) -> None:
         self.recipe = {"format_version": packed._FORMAT_VERSION}
         self.amend_recipe(**recipe)
+        sys.modules.pop(Path(HANDLER_FILE).stem, None)  # which holds the model of an earlier recipe
         self.load(handler_file.FOR_RECIPE)
 
     def amend_recipe(self, **changes: Any) -> None:
@@ -113,11 +121,8 @@ class Workbench:
         self._ran_sample = True
         return replies
 
-    def finish(self, schema: Schema) -> Findings:
-        if schema:
-            self.write(ARCHIVE_FILE, schema.to_json())
-        self.remove_litter()
-        return Findings(self.settings, self.notes, self._ran_sample)
+    def findings(self) -> Findings:
+        return Findings({**self.settings}, [*self.notes], self._ran_sample, {**self.recipe}, self.batching)
 
     def remove_litter(self) -> None:
         """What the handler wrote while it ran."""

@@ -77,7 +77,7 @@ class PackedModel:
             self._snapshot.extend(read)
 
     def _pack(self, read: set[Path]) -> Path:
-        archive, findings = packer.pack(self._order, self._trial, read)
+        archive, findings = packer.pack(self._order, self._trial, read, say)
         for note in findings.notes:
             if note not in self._notes:
                 say(note)

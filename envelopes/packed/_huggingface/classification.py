@@ -49,7 +49,7 @@ class TextClassifier(Encoder):
             self.parameter_names += PROMPT_PARAMETERS
 
     def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
-        columns = {name: decoded(name, inputs[name]) for name in ("text", "text_pair") if name in inputs}
+        columns = {name: decoded(name, inputs[name]) for name in sorted(inputs)}
         reading = self.reading(parameters)
         if "candidate_labels" in parameters or "hypothesis_template" in parameters or parameters.switch("multi_label"):
             if "text_pair" in columns:
