@@ -152,7 +152,8 @@ def routing(parts: Sequence[Buffer], size: int) -> Routing:
     request = parsed(messages().ModelInferRequest, head)
     is_raw = _RAW_INPUT in others or bool(request.raw_input_contents)
     if b"sequence_" not in head:
-        return Routing(request.model_name, request.model_version, request.id, is_raw)
+        fields = request.model_name, request.model_version, request.id, is_raw, "", False, False
+        return tuple.__new__(Routing, fields)  # twice as quick
     given = _read_parameters({name: request.parameters[name] for name in _SEQUENCE_PARAMETERS})
     sequence_id, start, end = map(given.get, _SEQUENCE_PARAMETERS)
     sequence = str(sequence_id or ""), start is True, end is True  # to Triton, 0 is no id

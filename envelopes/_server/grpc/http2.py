@@ -44,7 +44,7 @@ class Receiver(Protocol):
     def open(self, headers: Headers) -> None: ...
 
     def receive(self, data: bytes, is_end: bool) -> None:
-        """All data must be given to `Connection.acknowledge` or `Connection.forget` in the end."""
+        """All data must be given to `Connection.acknowledge` in the end."""
 
     def tick(self, has_heard: bool, has_sent: bool) -> None:
         """Once a second, with whether the connection has moved in each direction."""
@@ -100,14 +100,12 @@ class Connection(asyncio.Protocol):
 
     def acknowledge(self, stream: int, size: int) -> None:
         """Lets the caller send that much more."""
-        self._send(self._http2.acknowledge_received_data, size, stream)
-
-    def forget(self, stream: int, size: int) -> None:
-        """As `acknowledge`, for a stream that is gone. There is nothing that its caller must hear soon."""
         try:
             self._http2.acknowledge_received_data(size, stream)
         except ngh2.ConnectionStateError:
             return
+        if not self._is_flush_due and self._http2.want_write:
+            self._flush_soon()
 
     def set_wide(self, is_wide: bool) -> None:
         """A wide window saves a large message its round trips, but is more to hold if that must wait.
@@ -192,9 +190,9 @@ class Connection(asyncio.Protocol):
             self._close()
             self.transport.abort()
             return
-        if not self._is_flush_due:
-            self._flush_soon()
         self._handle_events()
+        if not self._is_flush_due and self._is_open and self._http2.want_write:
+            self._flush_soon()
 
     def pause_writing(self) -> None:
         self._is_writable = False

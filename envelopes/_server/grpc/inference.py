@@ -59,7 +59,9 @@ class Inference:
     async def ask(self, request: Received) -> Outcome:
         """Takes the parts out of `request`, so that they can go as soon as a worker has them."""
         routing, self.record.hold = self.routing, request.hold
-        servable = await self.rpc.plane.admit(self.record, routing.name, routing.version)
+        plane, wanted = self.rpc.plane, (self.record, routing.name, routing.version)
+        admitted = await plane.admit(*wanted)
+        servable = plane.choose(*wanted, routing.sequence_id) or admitted  # a sequence stays with its version
         if servable.reads_protobuf:
             outcome = self.submit(request.parts[:], request.size)
         else:
@@ -251,9 +253,9 @@ def _answer_at_once(inference: Inference, work: asyncio.Future[Outcome]) -> None
     if work.cancelled():
         return
     outcome = None if work.exception() else work.result()
+    if outcome is not None and not isinstance(outcome, Reply):
+        outcome.close()  # this method takes no stream
     if rpc.is_over:
-        if outcome is not None and not isinstance(outcome, Reply):
-            outcome.close()
         return
     if type(outcome) is Reply and outcome.status < 400 and inference.is_protobuf(outcome):
         rpc.send_back(inference.record, outcome.headers)

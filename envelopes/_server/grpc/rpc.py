@@ -275,24 +275,24 @@ class Rpc:
             if size:
                 self.finish(_one_too_many())
             return
-        if size < _JOINED_BELOW and chunks and len(chunks[-1]) < _JOINED_BELOW:
-            chunks[-1] += data  # a list of tiny chunks would take many times their size
-        elif size:
-            chunks.append(data)
-        self._buffered += size
-        if self._buffered < self._size and 2 * self._unacknowledged < WINDOW_BYTES and not is_end:  # nothing to do yet
-            return
-        if self.work is not None:
-            return self._wake()
-        at_once = self.method.serve_at_once
-        assert at_once is not None
         try:
-            received = self._next()
-            if received is None and self._lacks_room is None and not is_end:
+            is_first = self.work is None and not chunks
+            # Most calls are one frame, which holds one small message.
+            if is_first and size == _PREFIX_BYTES + int.from_bytes(data[:_PREFIX_BYTES], "big") <= self.plane.max_bytes:
+                self._wants_more = False
+                self._start(tuple.__new__(Received, ([data[_PREFIX_BYTES:]], size - _PREFIX_BYTES, None)))
                 return
-            if received is None or self._is_compressed or not at_once(self, received):
-                self._whole = received
-                self.run(self.method.serve(self))
+            if size < _JOINED_BELOW and chunks and len(chunks[-1]) < _JOINED_BELOW:
+                chunks[-1] += data  # a list of tiny chunks would take many times their size
+            elif size:
+                chunks.append(data)
+            self._buffered += size
+            if self._buffered < self._size and 2 * self._unacknowledged < WINDOW_BYTES and not is_end:
+                return  # there is nothing to do yet
+            if self.work is not None:
+                self._wake()
+            elif (received := self._next()) is not None or self._lacks_room is not None or is_end:
+                self._start(received)
         except Exception as error:
             self.finish(error)
 
@@ -328,7 +328,7 @@ class Rpc:
     def close(self) -> None:
         if not self.is_over:
             self._end(None)
-        self._link.forget(self._stream, self._unacknowledged)
+        self._link.acknowledge(self._stream, self._unacknowledged)
         self._unacknowledged = 0
 
     @property
@@ -375,6 +375,14 @@ class Rpc:
         if record is not None:
             record.status = status or record.status
             self.plane.observe(record)
+
+    def _start(self, received: Received | None) -> None:
+        """For a method that may need no task. Without `received`, it needs one to wait or to fail."""
+        at_once = self.method.serve_at_once
+        assert at_once is not None
+        if received is None or self._is_compressed or not at_once(self, received):
+            self._whole = received
+            self.run(self.method.serve(self))
 
     def _next(self) -> Received | None:
         """The next message, if all of it has come and has room. If only the former is missing, it asks for more."""
