@@ -50,7 +50,10 @@ def in_turns(
     return {name: sorted(one[name] for one in measured)[rounds // 2] for name in loads}
 
 
-def http_load(url: str, body: bytes, headers: Mapping[str, str], connections: int, seconds: int) -> Measurement:
+def http_load(
+    url: str, body: bytes, headers: Mapping[str, str], connections: int, seconds: int, may_fail: bool = False
+) -> Measurement:
+    """With `may_fail`, a request that fails is counted like any other, in its server's favour."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "body").write_bytes(body)
         lines = ['wrk.method = "POST"', 'wrk.body = io.open("body", "rb"):read("*a")', _REPORT]
@@ -60,7 +63,7 @@ def http_load(url: str, body: bytes, headers: Mapping[str, str], connections: in
         printed = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=True).stdout
     *figures, errors = map(float, printed.splitlines()[-1].split())
     time.sleep(1.5 * figures[2] / 1000)  # the server still works on the requests that wrk left behind
-    if errors:
+    if errors and not may_fail:
         raise RuntimeError(f"{errors:.0f} requests to {url} failed under load")
     return Measurement(*figures)
 
