@@ -17,6 +17,7 @@ EXTRAS = {
         "threadpoolctl>=3.1",
         "protobuf>=4.25",
         "prometheus-client",
+        "nvidia-ml-py; sys_platform == 'linux'",
         "swagger-ui-py>=23.9",
     ],
     "otel": ["opentelemetry-sdk>=1.27", "opentelemetry-exporter-otlp>=1.27"],
@@ -28,6 +29,8 @@ EXTRAS = {
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
 # Not in "all": timm brings torchvision, which must be the build that matches the installed torch.
 EXTRAS["timm"] = [*EXTRAS["huggingface"], "timm>=1.0.12"]
+# Nor is Ray, which is large, and only for clusters.
+EXTRAS["ray"] = [*EXTRAS["serve"], "ray[serve]>=2.61"]
 EXTRAS["test"] = [
     *EXTRAS["all"],
     "pytest",

@@ -6,7 +6,7 @@ import asyncio
 import copy
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import envelopes
 from envelopes._archive import whole_number
@@ -56,6 +56,7 @@ class DataPlane:
         self.is_starting = False  # the default versions have yet to be chosen
         self.is_draining = False
         engine.inner_call = partial(_InnerCall, self)
+        self.is_alone: Callable[[], bool] = lambda: True  # or a caller's next request may go to another replica
 
     def observe(self, record: RequestRecord) -> None:
         """Called once for each request, when it has ended."""
@@ -110,6 +111,8 @@ class DataPlane:
             raise too_large(self.max_bytes)
         if servable.is_workflow and call.verb == EXPLAIN and call.dialect:
             raise Refusal(400, f"{quote(servable.name)} is a workflow, and those have no explanations")
+        if servable.has_sequences and not self.is_alone():
+            raise Refusal(501, f"{servable} keeps sequences, which Ray would spread over replicas; use num_replicas=1")
         if record.hold is not None:
             record.hold.assign(servable.name)
         record.call, call.origin = call, record

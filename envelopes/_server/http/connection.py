@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import fcntl
 import math
-import re
 import socket
 import struct
 import termios
@@ -22,25 +21,15 @@ import httptools
 from envelopes._engine.errors import Refusal, too_large
 from envelopes._protocols.call import Parts
 from envelopes._server.budget import SMALL_BYTES, Budget, Hold
-from envelopes._server.http.request import HttpRequest
+from envelopes._server.http.request import PIECE_BYTES, WITHOUT_BODY, HttpRequest, header_of, too_slow
 from envelopes._tensors.messages import JSON_HEADERS, Body, Reply
 
 _MOST_HEAD_BYTES = 1 << 16
-_PIECE_BYTES = 1 << 20
-_JOINED_BELOW = 1 << 12
 _LEAST_BYTES_A_SECOND = 1 << 12  # of an upload for whose room others wait
 _READERS_STALLS = 3  # TCP tells of a slow reader's progress only now and then
-_WITHOUT_BODY = (204, 304)
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _JSON_OK = _STATUS_LINES[200] + b"content-type: application/json\r\n"
-# The server's own to write.
-_NOT_PASSED_ON = frozenset(
-    {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
-    | {"date", "x-request-id"}
-)
-_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class Connections:
@@ -115,7 +104,7 @@ class Connection(asyncio.Protocol):
             if now - self._read_at > _READERS_STALLS * self.port.stall_seconds:
                 self.transport.abort()
         elif (request := self._incoming) is not None and request.news is not None:
-            self._refuse(Refusal(408, f"the body came too slowly, and was given up after {request.size:,} bytes"))
+            self._refuse(too_slow(request.size))
         else:
             self.transport.abort()
 
@@ -216,12 +205,7 @@ class Connection(asyncio.Protocol):
     def on_body(self, part: bytes) -> None:
         request, self._head_bytes = self._incoming, 0
         assert request is not None
-        parts = request.parts
-        if parts and len(parts[-1]) < _JOINED_BELOW and len(part) < _JOINED_BELOW:
-            parts[-1] += part  # a list of tiny chunks would take many times their size
-        else:
-            parts.append(part)
-        request.size += len(part)
+        request.add_to_body(part)
 
     def on_message_complete(self) -> None:
         request, self._incoming, self._head_bytes = self._incoming, None, 0
@@ -367,11 +351,11 @@ class _Request(HttpRequest):
         if not (data and self._has_body):  # an empty chunk would end the stream
             return
         connection, view = self._connection, memoryview(data)
-        for start in range(0, len(view), _PIECE_BYTES):
-            pieces: list[Any] = [view[start : start + _PIECE_BYTES]]
+        for start in range(0, len(view), PIECE_BYTES):
+            pieces: list[Any] = [view[start : start + PIECE_BYTES]]
             if self._is_chunked and start == 0:
                 pieces.insert(0, b"%x\r\n" % len(view))
-            if self._is_chunked and start + _PIECE_BYTES >= len(view):
+            if self._is_chunked and start + PIECE_BYTES >= len(view):
                 pieces.append(b"\r\n")
             if connection.transport.is_closing():
                 raise ConnectionResetError
@@ -415,7 +399,7 @@ class _Request(HttpRequest):
         else:
             start = _STATUS_LINES.get(status) or b"HTTP/1.1 %d Unknown\r\n" % status
             start += b"".join(map(_line, headers.items()))
-            if status in _WITHOUT_BODY:
+            if status in WITHOUT_BODY:
                 self._has_body, framing = False, b""
         if self.method == "HEAD":
             self._has_body = False
@@ -437,11 +421,8 @@ def unsent_bytes(transport: Any) -> tuple[int, int]:
 
 @lru_cache(maxsize=256)
 def _line(header: tuple[str, str]) -> bytes:
-    """Its name is in lower case. Whatever a handler has put in it, it stays one header."""
-    name, value = header
-    if name in _NOT_PASSED_ON or not _NAME.fullmatch(name):
-        return b""
-    return f"{name}: {_CONTROL_CHARACTERS.sub(' ', value)}\r\n".encode("latin-1", "replace")
+    line = header_of(header)
+    return b"%b: %b\r\n" % line if line else b""
 
 
 def _head_too_large() -> Refusal:

@@ -15,6 +15,17 @@ from envelopes._server.budget import Hold
 from envelopes._server.observe.record import RequestLine
 from envelopes._tensors.messages import Body, Reply
 
+PIECE_BYTES = 1 << 20  # the most that is handed over for sending at once
+WITHOUT_BODY = (204, 304)
+
+_JOINED_BELOW = 1 << 12
+# The server's own to write.
+_NOT_PASSED_ON = frozenset(
+    {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
+    | {"date", "x-request-id"}
+)
+_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _PATH = re.compile(r"(?:https?://[^/?#]*)?([^?#]*)", re.IGNORECASE)
 
 
@@ -60,6 +71,14 @@ class HttpRequest(ABC):
     def end(self, is_whole: bool) -> None:
         """Called once for each request. A response that is not whole must break off so that every client can tell."""
 
+    def add_to_body(self, part: bytes) -> None:
+        parts = self.parts
+        if parts and len(parts[-1]) < _JOINED_BELOW and len(part) < _JOINED_BELOW:
+            parts[-1] += part  # a list of tiny chunks would take many times their size
+        else:
+            parts.append(part)
+        self.size += len(part)
+
     def request_line(self) -> RequestLine:
         return "http", self.method, path_of(self.target), self.client
 
@@ -72,3 +91,15 @@ def path_of(target: str) -> str:
 
 def query_of(request: HttpRequest) -> list[tuple[str, str]]:
     return parse_qsl(request.target.partition("?")[2], keep_blank_values=True)
+
+
+def header_of(header: tuple[str, str]) -> tuple[bytes, bytes] | None:
+    """A response's header, whose name is in lower case. Whatever a handler has put in it, it stays one header."""
+    name, value = header
+    if name in _NOT_PASSED_ON or not _NAME.fullmatch(name):
+        return None
+    return name.encode(), _CONTROL_CHARACTERS.sub(" ", value).strip(" \t").encode("latin-1", "replace")
+
+
+def too_slow(size: int) -> Refusal:
+    return Refusal(408, f"the body came too slowly, and was given up after {size:,} bytes")

@@ -5,19 +5,21 @@ Counting is done here in plain lists, since prometheus_client's own locks would 
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from envelopes._engine.engine import Engine
 from envelopes._server.budget import Budget
+from envelopes._server.observe.machine import Machine
 from envelopes._server.observe.record import RequestRecord
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -54,13 +56,22 @@ class _Series:
         self.batch_sizes = _Histogram(_BATCH_SIZES)
 
 
-class Metrics(Collector):
+class _Page(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+class Metrics:
+    has_machine_series = False  # TorchServe's
+
     def __init__(self, engine: Engine, budget: Budget) -> None:
         self._engine = engine
         self._budget = budget
         self._series: dict[tuple[str, str], _Series] = {}
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
+        self._machine = Machine()
 
     def count(self, record: RequestRecord) -> None:
         if not record.method:
@@ -78,14 +89,28 @@ class Metrics(Collector):
             series.waits.observe(call.queue_seconds)
             series.batch_sizes.observe(call.batch_size or 1)
 
-    def exposition(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def collect(self) -> Iterator[Metric]:
+    async def page(self, is_ready: bool) -> bytes:
+        """What the loop keeps is copied at once. The rest, which takes long with many models, is left to a thread."""
+        engines = await self._engine.own_metrics()
         self._forget_unloaded()
-        yield from self._of_requests()
-        yield from self._of_models()
-        yield GaugeMetricFamily("envelopes_pending_bytes", "Bytes of large bodies in memory.", self._budget.held)
+        families = [
+            *self._of_requests(),
+            *self._of_models(),
+            GaugeMetricFamily("envelopes_pending_bytes", "Bytes of large bodies in memory.", self._budget.held),
+            GaugeMetricFamily("envelopes_ready", "Whether the server is ready.", is_ready),
+        ]
+        workers = {
+            worker.pid: (one.name, one.version, worker.id)
+            for one in self._engine.catalogue.servables()
+            for worker in one.workers
+            if worker.pid
+        }
+
+        def render() -> bytes:
+            machine = self._machine.read(workers, self.has_machine_series and b"\nCPUUtilization{" not in engines)
+            return generate_latest(_Page([*families, *machine, *PROCESS_COLLECTOR.collect()]))
+
+        return await asyncio.to_thread(render) + engines
 
     def _forget_unloaded(self) -> None:
         served = {_NO_MODEL, *((one.name, one.version) for one in self._engine.catalogue.servables())}
@@ -110,12 +135,20 @@ class Metrics(Collector):
         sizes = HistogramMetricFamily("envelopes_batch_size", "Requests in each request's call.", labels=_OF_MODEL)
         depths = GaugeMetricFamily("envelopes_queue_depth", "Requests that wait for a worker.", labels=_OF_MODEL)
         restarts = CounterMetricFamily("envelopes_worker_restarts", "Workers that died.", labels=_OF_MODEL)
+        workers = GaugeMetricFamily("envelopes_workers", "Workers that are ready.", labels=_OF_MODEL)
+        ready = GaugeMetricFamily("envelopes_model_ready", "Whether the model takes requests.", labels=_OF_MODEL)
+        loads = GaugeMetricFamily("envelopes_load_seconds", "The time that its last worker took.", labels=_OF_MODEL)
         for model, series in self._series.items():
             if any(series.waits.counts):
                 series.waits.add_to(waits, model)
                 series.batch_sizes.add_to(sizes, model)
         for servable in self._engine.catalogue.servables():
-            restarts.add_metric((servable.name, servable.version), servable.restarts)
+            model = servable.name, servable.version
+            restarts.add_metric(model, servable.restarts)
+            workers.add_metric(model, sum(worker.is_ready for worker in servable.workers))
+            ready.add_metric(model, servable.is_ready)
+            if servable.load_seconds is not None:
+                loads.add_metric(model, servable.load_seconds)
             if (depth := self._engine.queue_depth(servable)) is not None:
-                depths.add_metric((servable.name, servable.version), depth)
-        return [waits, sizes, depths, restarts]
+                depths.add_metric(model, depth)
+        return [waits, sizes, depths, restarts, workers, ready, loads]

@@ -11,7 +11,6 @@ from envelopes._schema.made_up import file_kind
 from envelopes._schema.schema import Schema, signatures
 from envelopes._schema.signature import Signature
 from envelopes._server.openapi import tensors
-from envelopes._server.openapi.examples import example_inputs, tfserving_example, v2_example
 from envelopes._server.openapi.parts import BOOLEAN, FILE, STRING, Json, array, content, operation, record, shared
 from envelopes._server.openapi.text_routes import text_paths
 from envelopes._tensors.media import NPY_TYPES, NPZ
@@ -38,7 +37,7 @@ class DocumentedModel(NamedTuple):
     default_version: str
 
 
-def openapi_document(models: Sequence[DocumentedModel], needs_key: bool = False) -> Json:
+def openapi_document(models: Sequence[DocumentedModel], needs_key: bool = False, is_drop_in: bool = False) -> Json:
     paths = {
         "/v2": operation([_SERVER], "Name and version", content(record({"name": STRING, "version": STRING}))),
         "/v2/models": operation([_SERVER], "The models' names", content(record({"models": array(STRING)}))),
@@ -46,7 +45,7 @@ def openapi_document(models: Sequence[DocumentedModel], needs_key: bool = False)
         "/v2/health/ready": operation([_SERVER], "Readiness", content(record({"ready": BOOLEAN}))),
     }
     for model in models:
-        paths |= _model_paths(model)
+        paths |= (_torchserves_path(model) if is_drop_in else {}) | _model_paths(model)
     paths |= text_paths({model.name: model.schemas[model.default_version] for model in models})
     error = {"type": "object", "properties": {"error": {"type": ["string", "object"]}}}
     document: Json = {
@@ -70,8 +69,10 @@ def _model_paths(model: DocumentedModel) -> Json:
         path = f"/v2/models/{name}/versions/{quote(version, safe='')}/infer"
         paths[path] = _v2_infer(tags, f"Predict with version {version}", own)
     if not any(spec.is_opaque for spec in schema.inputs):
-        example = example_inputs(schema, tensors.MOST_SHOWN)
-        takes = content(tensors.tfserving_request(schema.inputs), tfserving_example(example) if example else None)
+        example = tensors.example_inputs(schema, tensors.MOST_SHOWN)
+        takes = content(
+            tensors.tfserving_request(schema.inputs), tensors.tfserving_example(example) if example else None
+        )
         gives = content(record({}, outputs={}, predictions={"type": "array"}))
         paths[f"/v1/models/{name}:predict"] = operation(tags, "Predict, over TF-Serving's API", gives, takes)
         files = {kind: {"schema": {} if kind == JSON else FILE} for kind in _file_types(signatures(schema)[0])}
@@ -82,9 +83,16 @@ def _model_paths(model: DocumentedModel) -> Json:
     return paths
 
 
+def _torchserves_path(model: DocumentedModel) -> Json:
+    kinds = _file_types(signatures(model.schemas[model.default_version])[0])
+    takes = {kind: {"schema": {} if kind == JSON else FILE} for kind in kinds}
+    described = operation([model.name], "Predict, as on TorchServe", content({}, media_type="*/*"), takes)
+    return {f"/predictions/{quote(model.name, safe='')}": described}
+
+
 def _v2_infer(tags: Sequence[str], summary: str, schema: Schema) -> Json:
-    example = example_inputs(schema, tensors.MOST_SHOWN)
-    takes = content(tensors.v2_request(schema.inputs, schema.outputs), v2_example(example) if example else None)
+    example = tensors.example_inputs(schema, tensors.MOST_SHOWN)
+    takes = content(tensors.v2_request(schema.inputs, schema.outputs), tensors.v2_example(example) if example else None)
     remark = {} if example and schema.inputs else {"description": _GUESS if example else _NO_EXAMPLE}
     return operation(tags, summary, content(tensors.v2_response(schema.outputs)), takes, **remark)
 

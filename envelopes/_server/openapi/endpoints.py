@@ -31,7 +31,7 @@ async def openapi(plane: DataPlane, request: HttpRequest, record: RequestRecord)
     for servable, schema in zip(servables, await asyncio.gather(*(_schema(plane, one) for one in servables))):
         schemas[servable.name][servable.version] = schema
     models = [DocumentedModel(name, schemas[name], version) for name, version in defaults.items()]
-    return document(openapi_document(models, record.needs_key))
+    return document(openapi_document(models, record.needs_key, plane.is_drop_in))
 
 
 async def page(plane: DataPlane, request: HttpRequest, record: RequestRecord, file: str = "index.html") -> Reply:

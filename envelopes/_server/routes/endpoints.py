@@ -39,7 +39,7 @@ async def ping(plane: DataPlane, request: HttpRequest, record: RequestRecord) ->
 
 
 async def prometheus(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
-    body = plane.metrics.exposition() + await plane.engine.own_metrics()
+    body = await plane.metrics.page(is_ready=not plane.why_not_ready())
     return Reply(body, {"content-type": metrics.CONTENT_TYPE})
 
 

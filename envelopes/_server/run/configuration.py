@@ -144,7 +144,13 @@ def _honoured(own: Mapping[str, str], options: Options, is_native: bool) -> set[
         keys.update(_SIZE_KEYS)
     if options.drop_in:
         keys |= {key for key, names in _BY_DROP_IN.items() if not names <= options.given}
-        keys |= {"enable_model_api", "enable_metrics_api", "disable_token_authorization", "workflow_store"}
+        keys |= {
+            "enable_model_api",
+            "enable_metrics_api",
+            "disable_token_authorization",
+            "disable_system_metrics",
+            "workflow_store",
+        }
         if not own.get("model_snapshot"):
             keys.add("load_models")
         if is_true(own, "enable_metrics_api", True):

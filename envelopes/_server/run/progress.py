@@ -19,7 +19,7 @@ from envelopes._engine.servable import Servable
 from envelopes._protocols.v2 import write_request
 from envelopes._schema.schema import Schema
 from envelopes._server.gateway import Gateway
-from envelopes._server.openapi.examples import example_inputs
+from envelopes._server.openapi.tensors import example_inputs
 
 _POLL_SECONDS = 0.02
 _REMINDER_SECONDS = 10

@@ -7,8 +7,9 @@ import contextlib
 import logging
 import resource
 import signal
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Awaitable, Coroutine
+from functools import partial
+from typing import Any, Callable
 
 import uvloop
 
@@ -16,6 +17,7 @@ from envelopes._engine import console
 from envelopes._engine.console import say
 from envelopes._engine.engine import Engine
 from envelopes._engine.errors import LaunchError
+from envelopes._engine.plan import is_true
 from envelopes._server.budget import keep_freed_memory
 from envelopes._server.data_plane import DataPlane, Limits
 from envelopes._server.drop_in import DropInPlane
@@ -62,6 +64,7 @@ async def open_plane(stack: contextlib.AsyncExitStack, prepared: Preparation) ->
     engine = await open_engine(stack, prepared, max_bytes)
     limits = Limits(max_bytes, max_pending_bytes, options.stall_timeout, options.keep_alive)
     plane = DropInPlane(engine, limits, drop_in.is_plain) if drop_in else DataPlane(engine, limits)
+    plane.metrics.has_machine_series = bool(drop_in) and not is_true(prepared.properties, "disable_system_metrics")
     if prepared.store is None or prepared.state is None:
         return plane, None
     manager = Manager(plane, prepared.store, prepared.state, prepared.properties, options.watch)
@@ -73,7 +76,7 @@ async def open_plane(stack: contextlib.AsyncExitStack, prepared: Preparation) ->
 
 
 async def run_models(
-    plane: DataPlane, manager: Manager | None, prepared: Preparation, gateway: Gateway | None = None
+    plane: DataPlane, manager: Manager | None, prepared: Preparation, on_loaded: Callable[[], Awaitable[None]]
 ) -> None:
     """Loads the first models, and follows what `--watch` asks for. Only a failure ends this."""
     options = prepared.options
@@ -84,8 +87,7 @@ async def run_models(
     await load_first_models(plane.engine, options.watch or options.management_port is not None, options.on_demand)
     while plane.is_starting:
         await asyncio.sleep(0.01)
-    if gateway is not None:
-        await announce(gateway, plane.engine)
+    await on_loaded()
     if options.watch and options.model:
         await options.model.follow(plane.engine, prepared.properties)
     await asyncio.Future()
@@ -104,7 +106,8 @@ async def _serve(options: Options) -> None:
             give_routes(management, manager, prepared)
         plane.observers = [*plane.observers, *observers]
         await gateway.start(plane)
-        await _first_of(run_models(plane, manager, prepared, gateway), _outlive(plane.engine), stop_signals.get())
+        running = run_models(plane, manager, prepared, partial(announce, gateway, plane.engine))
+        await _first_of(running, _outlive(plane.engine), stop_signals.get())
         say("Stopping once the requests in flight are answered; a second Ctrl-C stops at once.")
         await _first_of(_wind_down(gateway, options.shutdown_delay), stop_signals.get())
 
