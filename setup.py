@@ -24,6 +24,15 @@ EXTRAS = {
     "huggingface": ["transformers>=4.56", "huggingface-hub", "jinja2", "pillow>=10.1"],
     "speech": ["transformers>=4.56", "av>=12"],
     "parquet": ["pyarrow>=14"],
+    "tables": [
+        "pandas>=2",
+        "scikit-learn>=1.3",
+        "skops>=0.10",
+        "lightgbm>=4",
+        # The same module without NVIDIA's libraries, where it has a wheel.
+        "xgboost-cpu>=2.1.1; platform_machine in 'x86_64 AMD64' and sys_platform != 'darwin'",
+        "xgboost>=2.1.1; platform_machine not in 'x86_64 AMD64' or sys_platform == 'darwin'",
+    ],
     "onnx": ["onnxruntime>=1.16", "onnx>=1.15", "onnxscript>=0.5"],
 }
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
@@ -40,7 +49,6 @@ EXTRAS["test"] = [
     "openai",
     "grpcio-tools",
     "jsonschema",
-    "pandas",
     "sentence-transformers",
     "soundfile",
     "torch-workflow-archiver",

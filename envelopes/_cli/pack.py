@@ -24,7 +24,8 @@ from envelopes._cli.printing import echo, one_line_for
 def pack(model: str | None, model_store: str, force: bool, verbose: bool, **options: Any) -> None:
     """Try a model, and write it to a model store as a .mar archive.
 
-    MODEL is a torch.export program, TorchScript, ONNX, a checkpoint, a Hugging Face id or folder, or a handler.
+    MODEL is a torch.export program, TorchScript, ONNX, a checkpoint, a Hugging Face id or folder, a scikit-learn,
+    XGBoost or LightGBM file, or a handler.
 
     \b
       envelopes pack model.pt2 --name m --model-store store

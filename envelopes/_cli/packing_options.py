@@ -73,6 +73,8 @@ def read_order(model: str | None, options: Mapping[str, Any], store: Path, force
         require_extra("huggingface", f"{model}, as a Hugging Face model,", "transformers", "huggingface_hub", "PIL")
     if source and source.kind is sources.Kind.ONNX and not code:
         require_extra("onnx", f"{model}, as an ONNX file,", "onnxruntime", "onnx")
+    if source and source.kind is sources.Kind.TABLE and not code:
+        require_extra("tables", f"{model}, as a model of tables,", "sklearn", "pandas")
     return Order(
         model=source,
         handler=code,

@@ -132,7 +132,9 @@ def _batched(given: dict[str, list[Tensor]], takes: Signature) -> list[Tensor]:
     tensors = []
     for name, parts in given.items():
         try:
-            parts = [Tensor(name, part, None, takes.datatype_of(name)) for part in parts]
+            parts = [
+                Tensor(name, part, None, None if takes.follows_pandas else takes.datatype_of(name)) for part in parts
+            ]
         except ValueError as error:
             raise ValueError(f"input {name!r}: {error}; the model expects {takes.by_name[name]}") from None
         if len(parts) > 1:

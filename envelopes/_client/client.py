@@ -25,7 +25,7 @@ from envelopes._client.transport import (
 from envelopes._protocols.detect import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._protocols.streams import EVENT_STREAM
 from envelopes._schema.schema import Schema
-from envelopes._schema.signature import Signature
+from envelopes._schema.signature import FRAME, Signature
 from envelopes._schema.spec import TensorSpec
 from envelopes._tensors.datatypes import Array
 from envelopes._tensors.messages import EMPTY, JSON_HEADERS
@@ -176,13 +176,14 @@ class Client:
     def _takes(self, model: str, version: str | int | None) -> Signature:
         """The inputs that the model declares, or none if the server has no such route."""
         try:
-            entries = self.metadata(model, version).get("inputs") or ()
+            metadata = self.metadata(model, version)
         except ClientError as error:
             is_unknown_model = error.status == 404 and model in re.findall(r"[\w./-]*\w", error.message)
             if error.status in (None, 401) or is_unknown_model:
                 raise
             return Signature()
-        return Signature(tuple(TensorSpec(one["name"], one["datatype"], tuple(one["shape"])) for one in entries))
+        specs = (TensorSpec(one["name"], one["datatype"], tuple(one["shape"])) for one in metadata.get("inputs") or ())
+        return Signature(tuple(specs), sample_kind=FRAME if metadata.get("parameters") == {"table": True} else None)
 
     def _tensors(self, model: str, version: str | int | None, inputs: Any) -> list[Tensor]:
         return input_tensors(inputs, self._takes(model, version) if needs_schema(inputs) else Signature())

@@ -86,6 +86,8 @@ def from_bytes(label: str, name: str | None, body: bytes) -> InputFile:
 
 def is_own_json(file: InputFile, takes: Signature) -> bool:
     """Whether this is a JSON object in a handler's own format, rather than tensors."""
+    if takes.follows_pandas:
+        return False
     if file.media_type != JSON or file.name or [spec.datatype for spec in takes.specs] not in ([], ["BYTES"]):
         return False
     try:

@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from datetime import date
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from envelopes._protocols import v2
 from envelopes._protocols.json_tensors import lone_input_name
+from envelopes._schema.columns import column_array
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
-from envelopes._tensors.datatypes import DTYPES, EXACT_FLOATS, FLOATS, Misfit, convert
-from envelopes._tensors.tensor import Parameters, Tensor, arrived_as_text, trusted_tensor, with_array
+from envelopes._tensors.datatypes import DATATYPES, DTYPES, EXACT_FLOATS, FLOATS, Misfit, convert
+from envelopes._tensors.tensor import Parameters, Tensor, arrived_as_text, is_torch_tensor, trusted_tensor, with_array
+
+_NUMPY_NAMES = frozenset(dtype.name for dtype in DTYPES.values()) - {"object"}
 
 
 def needs_schema(inputs: Any) -> bool:
-    return not isinstance(inputs, Mapping) or any(map(_is_untyped, inputs.values()))
+    return not isinstance(inputs, Mapping) or any(_is_untyped(one) or _has_gaps(one) for one in inputs.values())
 
 
 def input_tensors(inputs: Any, takes: Signature) -> list[Tensor]:
+    if takes.follows_pandas and hasattr(inputs, "keys"):
+        return [_table_column(str(name), column, takes.datatype_of(str(name))) for name, column in inputs.items()]
     if hasattr(inputs, "columns"):
+        if [len(spec.shape) for spec in takes.specs] == [2] and takes.specs[0].name not in inputs.columns:
+            (spec,) = takes.specs  # a matrix, which takes the columns in their order
+            columns = [_column_tensor(str(name), column, spec).numpy().ravel() for name, column in inputs.items()]
+            return [Tensor(spec.name, np.stack(columns, axis=1))]
         return [_column_tensor(str(name), column, takes.by_name.get(str(name))) for name, column in inputs.items()]
     named = inputs.items() if isinstance(inputs, Mapping) else [(lone_input_name(takes), inputs)]
     return [_input_tensor(str(name), value, takes.datatype_of(name)) for name, value in named]
@@ -44,6 +55,10 @@ def _is_untyped(value: Any) -> bool:
     return type(_first_element(value)) in (int, float) or (isinstance(value, (list, tuple)) and not value)
 
 
+def _has_gaps(value: Any) -> bool:
+    return value is None or hasattr(value, "isna") or (type(value) is list and any(one is None for one in value))
+
+
 def _input_tensor(name: str, value: Any, declared: str | None) -> Tensor:
     """`declared` is the model's datatype for this input. Only untyped numbers are converted to it."""
     try:
@@ -59,6 +74,31 @@ def _input_tensor(name: str, value: Any, declared: str | None) -> Tensor:
     if tensor.datatype == "BYTES" and isinstance(_first_element(value), str):
         return trusted_tensor(name, tensor.numpy(), "BYTES", is_text=True)
     return tensor
+
+
+def _table_column(name: str, column: Any, declared: str | None) -> Tensor:
+    """Numbers go as they are, for the server to convert. Dates go as the text that `to_csv` would write."""
+    dtype = getattr(column, "dtype", None)
+    if isinstance(column, Tensor) or (dtype is not None and str(dtype) in _NUMPY_NAMES) or is_torch_tensor(column):
+        return Tensor(name, column)
+    if hasattr(column, "isna"):
+        is_time = column.dtype.kind in "Mm"
+        column = (column.astype(str) if is_time else column).astype(object).where(column.notna(), None)
+    values = [_plain(value) for value in np.asarray(column, object).reshape(-1)]
+    if not hasattr(column, "isna"):  # as in a tensor, whether or not the schema was asked for
+        values = [None if value == "" else value for value in values]
+    try:
+        array = column_array(values, declared)
+    except Misfit as problem:
+        advice = "; read it with dtype=str" if declared == "BYTES" else ""
+        raise ValueError(f"column {name!r} cannot be sent: {problem}{advice}") from None
+    return trusted_tensor(name, array, DATATYPES[array.dtype], is_text=bytes not in map(type, values))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (date, np.datetime64)):
+        return str(value)
+    return value.item() if isinstance(value, np.generic) else float(value) if isinstance(value, Decimal) else value
 
 
 def _column_tensor(name: str, column: Any, spec: TensorSpec | None) -> Tensor:

@@ -56,12 +56,12 @@ class Source(ABC):
         return ""
 
     def blocks(self) -> Iterator[Rows]:
-        floats = set() if self._takes.specs else self._float_inputs()
+        floats = set() if self._takes.specs or self._takes.follows_pandas else self._float_inputs()
         blocks = (_with_floats(block, floats) for block in self._read())
         first = None
         for block in blocks:
             first = first or block[:1]
-            if block.form != first.form:
+            if block.form != first.form and not self._takes.follows_pandas:
                 raise RequestError(f"{block[:1]} is {quote(block.form)}, but {first} is {quote(first.form)}")
             yield self._named(block)
         if not first:
@@ -277,6 +277,8 @@ def _input_values(column: Any) -> Any:
 
     if pyarrow.types.is_decimal(column.type):
         return [None if one is None else float(one) if column.type.scale else int(one) for one in column.to_pylist()]
+    if pyarrow.types.is_temporal(column.type):
+        return [None if one is None else str(one) for one in column.to_pylist()]
     return column.to_pylist()
 
 

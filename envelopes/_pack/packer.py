@@ -92,6 +92,7 @@ def _staged(order: Order, stage: Stage) -> _Staged:
         suffix = ".pth" if unwraps else _SUFFIXES.get(model.kind, model.path.suffix)
         serialized_file = (model.name if handler else "model") + suffix
         details = {"file": serialized_file, "label": model.path.name, "key": model.key, "unwraps": unwraps}
+        details["is_table"] = model.kind is Kind.TABLE
         stage.add(model.path, serialized_file)
         if model.kind is Kind.ONNX:
             onnx_files.add_external_data(model.path, stage)

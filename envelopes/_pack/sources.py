@@ -17,8 +17,13 @@ _HUB_ID = re.compile(
     r"(?:(?:https?://)?(?:huggingface\.co|hf\.co)/)?(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/tree/main)?/?", re.ASCII
 )
 _FILE_SUFFIXES = (".pt2", ".pt", ".pth", ".ts", ".py", ".bin", ".ckpt", ".onnx", ".safetensors", ".mar", ".zip", ".pkl")
+_TABLE_SUFFIXES = (".joblib", ".skops", ".pickle", ".ubj", ".json", ".txt")
 # A ModelProto has no magic number. It starts with its IR version, and then one of the fields up to its graph.
 _ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a]")
+# XGBoost's two formats, LightGBM's, and a pickle that names one of the libraries.
+_TABLE_START = re.compile(
+    rb'\s*\{(\s*"|L\0{7}\x07)learner|tree\r?\nversion=|\x80(?!\x02\x8a\x0a).*?(sklearn|xgboost|lightgbm)\.', re.DOTALL
+)
 _HOW_TO_EXPORT = 'torch.export.save(torch.export.export(model.eval(), (example,)), "model.pt2")'
 
 
@@ -27,6 +32,7 @@ class Kind(enum.Enum):
     TORCHSCRIPT = "torchscript"
     ONNX = "onnx"
     CHECKPOINT = "checkpoint"  # weights, which need the model's class or a handler
+    TABLE = "table"  # scikit-learn, XGBoost or LightGBM
     HUGGINGFACE = "huggingface"
     OTHER = "other"  # a file that only a handler can read
 
@@ -83,7 +89,7 @@ def find_model(argument: str) -> ModelSource:
     if argument in model_handlers:
         raise PackError(f"{argument} is a handler, and needs a model: envelopes pack MODEL --handler {argument}")
     hub_id = _HUB_ID.fullmatch(argument.strip())
-    if not hub_id or path.suffix.lower() in _FILE_SUFFIXES:
+    if not hub_id or path.suffix.lower() in _FILE_SUFFIXES + _TABLE_SUFFIXES:
         raise PackError(f"there is no file or folder {argument!r}")
     return ModelSource(Kind.HUGGINGFACE, None, hub_id[1])
 
@@ -106,7 +112,7 @@ def needs_more(path: Path) -> PackError:
         return PackError(f"{path} is an AOTInductor package; pack what torch.export.save wrote, or give --handler")
     if not start or (start.startswith(b"PK") and not members):
         return PackError(f"{path} is empty or cut short; save or copy it again")
-    return PackError(f"{path} is not an export, TorchScript, ONNX or a checkpoint; give --handler to load it yourself")
+    return PackError(f"{path} is no kind of model that pack knows; give --handler to load it yourself")
 
 
 def _kind_of(path: Path) -> Kind:
@@ -116,6 +122,9 @@ def _kind_of(path: Path) -> Kind:
     if "constants.pkl" in members:
         return Kind.TORCHSCRIPT
     start = _start(path)
+    is_packed_pickle = start.startswith((b"x", b"\x1f\x8b")) and {".joblib", ".pkl", ".pickle"} & {*path.suffixes}
+    if _TABLE_START.match(start) or is_packed_pickle or (start and path.suffix.lower() in (".joblib", ".skops")):
+        return Kind.TABLE
     if _ONNX_START.match(start):
         return Kind.ONNX
     is_checkpoint = "data.pkl" in members or start.startswith(b"\x80") or path.suffix.lower() == ".safetensors"
@@ -124,7 +133,7 @@ def _kind_of(path: Path) -> Kind:
 
 def _start(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(64)
+        return file.read(1 << 16)
 
 
 def _members(path: Path) -> set[str]:

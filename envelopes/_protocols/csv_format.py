@@ -7,13 +7,14 @@ lifted out of its block and leaves a NUL, which no CSV may hold. What remains ca
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, repeat
-from typing import Any, NamedTuple, TextIO
+from typing import Any, Literal, NamedTuple, TextIO
 
 import numpy as np
 
@@ -26,8 +27,12 @@ from envelopes._tensors.tensor import Tensor
 from envelopes._tensors.values import to_array
 
 SEPARATORS = ",;\t|"
-# How pandas, R, spreadsheets and databases write a missing number. In a column of text these are text.
-MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "null", "NULL", "None", "\\N"})
+# What `pandas.read_csv` takes for missing, even among texts.
+MISSING_TO_PANDAS = frozenset(
+    {"", "NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "null", "NULL", "None"}
+    | {"nan", "NaN", "-nan", "-NaN", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
+)
+MISSING = MISSING_TO_PANDAS | {"\\N"}  # among numbers, with databases' word for it
 
 _BLOCK_CHARACTERS = 1 << 16
 _MOST_QUOTES = 1 << 21  # in a row; the pattern below takes memory for each
@@ -38,6 +43,7 @@ _MAX_DIGITS = 400  # `int` takes quadratic time
 _NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.ASCII | re.IGNORECASE)
 _INTEGER = re.compile(rf"[+-]?\d{{1,{_MAX_DIGITS}}}", re.ASCII)
 _BOOLEANS = {"true": True, "false": False}
+_BOOLEANS_AS_NUMBERS = {"true": "1", "false": "0"}
 _MISSING_AS_NAN = dict.fromkeys(MISSING, "nan")
 _NEGATIVE_ZERO = re.compile(rb"-0[, ]")  # JSON reads it as the integer 0, which has no sign
 _RUN_TOGETHER = re.compile(r"\d[,;' \xa0\u202f]+-?\d")
@@ -72,7 +78,7 @@ class Layout(NamedTuple):
     rows_above: int  # the header, and whatever stands above it
     width: int | None  # None: that of the first row of data
     is_padded: bool  # typed as `a, b`, so that spaces after a separator belong to no cell
-    may_be_missing: bool  # a row of empty cells would fit the datatypes
+    empty_rows: Literal["skip", "refuse", "keep"]  # what to do with a row of empty cells
     advice: str  # for a row of another width
 
 
@@ -105,8 +111,8 @@ class Block:
     def column(self, position: int) -> list[str]:
         return self.cells[position :: self.width]
 
-    def read(self, datatype: str, positions: Sequence[int], name: str = "") -> Array:
-        """Those columns, in rising order, as a matrix."""
+    def read(self, datatype: str, positions: Sequence[int], name: str = "", may_widen: bool = False) -> Array:
+        """Those columns, in rising order, as a matrix. With `may_widen` it is FP64 if `datatype` cannot hold them."""
         is_all = len(positions) == self.width
         if datatype not in ("BOOL", "BYTES") and self.matrix is not None:
             values = self.matrix if is_all else self.matrix.take(positions, axis=1)
@@ -119,7 +125,10 @@ class Block:
         else:
             cells = np.array(self.cells, object).reshape(-1, self.width)[:, positions].ravel().tolist()
         try:
-            return read_cells(cells, datatype).reshape(-1, len(positions))
+            with contextlib.suppress(*[Misfit] * may_widen):
+                return read_cells(cells, datatype).reshape(-1, len(positions))
+            numbers = [_BOOLEANS_AS_NUMBERS.get(cell.strip().lower(), cell) for cell in cells]
+            return read_cells(numbers, "FP64").reshape(-1, len(positions))
         except Misfit as misfit:
             row, at = divmod(misfit.index, len(positions))
             cell, column = cells[misfit.index], f"column {positions[at] + 1}" + (f" ({quote(name)})" if name else "")
@@ -201,7 +210,9 @@ def _evened(number: int, line: str, width: int, layout: Layout) -> str:
     """The line with no spare separators at its end; nothing if it is blank."""
     separator = layout.separator
     filled, count = line.rstrip(f"{separator} \t"), line.count(separator) + 1
-    if not filled and 1 < width <= count and layout.may_be_missing:  # a spreadsheet's blank row, or pandas' row of NaN
+    if not filled and 1 < width <= count and layout.empty_rows != "skip":  # a spreadsheet's blank row, or a row of NaN
+        if layout.empty_rows == "keep":
+            return separator * (width - 1)
         raise RequestError(f"row {number} has only empty cells; remove it, or write nan if they are missing values")
     if not filled or count == width:
         return filled and line

@@ -9,20 +9,31 @@ from __future__ import annotations
 import contextlib
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice, takewhile
 from typing import NamedTuple, TextIO
 
 import numpy as np
 
 from envelopes._protocols import csv_format
-from envelopes._protocols.csv_format import MISSING, SEPARATORS, Layout, Row, is_boolean, is_integer, is_number, is_text
+from envelopes._protocols.csv_format import (
+    MISSING,
+    MISSING_TO_PANDAS,
+    SEPARATORS,
+    Layout,
+    Row,
+    is_boolean,
+    is_integer,
+    is_number,
+    is_text,
+)
 from envelopes._protocols.json_tensors import lone_input_name
-from envelopes._schema.signature import Signature
+from envelopes._schema.signature import COLUMNS, FRAME, Signature
 from envelopes._schema.spec import TensorSpec
-from envelopes._tensors.datatypes import DATATYPES, EXACT_FLOATS, FLOATS, Array, Misfit, convert
+from envelopes._tensors.datatypes import DATATYPES, EXACT_FLOATS, FLOATS, Array, Misfit, bytes_array, convert
 from envelopes._tensors.errors import RequestError, quote
-from envelopes._tensors.limits import check_row_count
+from envelopes._tensors.limits import check_input_count, check_row_count
 from envelopes._tensors.settings import Settings
 from envelopes._tensors.tensor import NO_PARAMETERS, Tensor, trusted_tensor
 
@@ -56,6 +67,8 @@ class Part(NamedTuple):
 
 
 def read_csv(text: str, takes: Signature, limits: Settings, header: str | None = None) -> dict[str, Tensor]:
+    if takes.follows_pandas and not takes.specs:
+        takes = replace(table_signature(sample_columns(text, header, limits)), sample_kind=FRAME)
     parts, rows = [], 0
     for part in read_parts(_as_file(text), takes, limits, header):
         parts.append(part.arrays)
@@ -66,7 +79,7 @@ def read_csv(text: str, takes: Signature, limits: Settings, header: str | None =
     for name in parts[0]:
         arrays = [part[name] for part in parts]
         if len({array.dtype for array in arrays}) > 1:  # with no schema, one float makes floats of all
-            arrays = [convert(array, "FP32") for array in arrays]
+            arrays = [convert(array, "FP64" if takes.follows_pandas else "FP32") for array in arrays]
         array = np.concatenate(arrays)
         if takes.specs and len(takes.by_name[name].shape) == len(array) == 1:
             array = array.ravel()  # a vector, written as one row
@@ -82,8 +95,10 @@ def read_parts(
         raise RequestError(f"the model expects {takes}, which CSV cannot hold")
     if header not in (None, "present", "absent"):
         raise RequestError(f"header={quote(header)} means nothing; {_SAY_WHICH}")
+    if takes.follows_pandas and not takes.specs:
+        raise RequestError("the model takes a table, and has no schema; send it whole, with a header of words")
     specs = takes.specs if takes.has_columns or len(takes.specs) == 1 else [TensorSpec(lone_input_name(takes), "", ())]
-    layout, datatypes, inputs, kept = _plan(file, specs, takes.has_columns, header, keep)
+    layout, datatypes, inputs, kept = _plan(file, specs, takes, header, keep)
     taken = {position for positions in (*inputs.values(), kept.values()) for position in positions}
     # Unnamed columns before the first named one are pandas' index.
     unnamed = [position for position in range(min(taken), layout.width or 0) if position not in taken] if taken else []
@@ -96,6 +111,10 @@ def read_parts(
         arrays = {}
         for spec, datatype in zip(specs, datatypes):
             positions = inputs.get(spec.name) or range(block.width)
+            if datatype == "BYTES" and takes.follows_pandas:
+                texts = [b"" if cell in MISSING_TO_PANDAS else cell.encode() for cell in block.column(positions[0])]
+                arrays[spec.name] = bytes_array(texts, (len(texts),))
+                continue
             if datatype == "BYTES":
                 check_row_count(len(positions), limits)
             elif not datatype:
@@ -105,7 +124,7 @@ def read_parts(
                     else block.matrix.dtype == np.int64
                 )
                 datatype = "INT64" if is_whole else "FP32"
-            array = block.read(datatype, positions, spec.name if takes.has_columns else "")
+            array = block.read(datatype, positions, spec.name if takes.has_columns else "", takes.may_widen(spec.name))
             arrays[spec.name] = array[:, 0] if len(spec.shape) == len(positions) == 1 else array
         if may_end_in_separators:
             is_all_nan = block.width > 1 and bool((array[:, -1] != array[:, -1]).all())
@@ -121,10 +140,11 @@ def _as_file(text: str) -> TextIO:
 
 
 def _plan(
-    file: TextIO, specs: Sequence[TensorSpec], is_table: bool, said: str | None, keep: Sequence[str]
+    file: TextIO, specs: Sequence[TensorSpec], takes: Signature, said: str | None, keep: Sequence[str]
 ) -> tuple[Layout, list[str], dict[str, Sequence[int]], dict[str, int]]:
     """Also gives each input's datatype ("" for any numbers), each one's columns (none for all), and the kept ones."""
     name, shape, datatypes = specs[0].name, specs[0].shape, [spec.datatype for spec in specs]
+    is_table = takes.has_columns
     is_text_column = datatypes == ["BYTES"] and shape in ((-1,), (1,), (-1, 1))
     width = len(specs) if is_table or is_text_column else shape[1] if len(shape) == 2 and shape[1] > 0 else None
     names = [spec.name for spec in specs] if is_table else []
@@ -184,8 +204,15 @@ def _plan(
         advice += ", or have `envelopes infer` --keep the other columns"
     is_padded = not is_text_column or width != 1
     is_padded = is_padded and _is_padded([header, *below] if header else below)
-    may_be_missing = {*datatypes} <= {"", "BYTES", *FLOATS}
-    return Layout(separator, rows_above, width, is_padded, may_be_missing, advice), datatypes, inputs, kept
+    if is_padded and takes.follows_pandas and "BYTES" in datatypes:
+        # To pandas the space is part of the text, and a model may have learnt it so. Then it is in its names too.
+        if not header:
+            raise RequestError(f"a space after {quote(separator)} may be part of a text; remove it, or add a header")
+        is_padded = any(cell.startswith(" ") and cell not in names for cell in header.cells)
+    layout = Layout(separator, rows_above, width, is_padded, "keep", advice)
+    if not takes.follows_pandas:
+        layout = layout._replace(empty_rows="refuse" if {*datatypes} <= {"", "BYTES", *FLOATS} else "skip")
+    return layout, datatypes, inputs, kept
 
 
 def _first_rows(file: TextIO, most_cells: int) -> tuple[Cuts, int]:
@@ -354,48 +381,54 @@ def _folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def sample_columns(text: str) -> dict[str, list[str]]:
-    """For a file that no schema describes: its cells by column, or nothing if it has no header of words."""
+def sample_columns(text: str, header: str | None = None, limits: Settings | None = None) -> dict[str, list[str]]:
+    """For a file that no schema describes: its cells by column, or nothing if it has no header."""
     cuts, _ = _first_rows(_as_file(text), _MOST_COLUMNS)
     rows = cuts[_likeliest_separator(cuts, [""])]
     rows = rows[len(_titles(rows)) :]
-    if len(rows) < 2 or not _are_words(rows[0]):
+    if len(rows) < 2 or header == "absent" or not (header or _are_words(rows[0])):
         return {}
-    if rows[0].width == 1 and not (_look_like_names(rows) or any(is_number(row.cells[0]) for row in rows)):
+    if rows[0].width == 1 and not (header or _look_like_names(rows) or any(is_number(row.cells[0]) for row in rows)):
         return {}
+    limits = limits or Settings(max_rows=len(text), max_inputs=len(text))
+    check_input_count(rows[0].width, limits)
     specs = tuple(TensorSpec(cell.strip(), "BYTES", (-1,)) for cell in rows[0].cells if not _INDEX_NAME.fullmatch(cell))
-    tensors = read_csv(text, Signature(specs, None, "table"), Settings(max_rows=len(text)), "present")
-    return {name: [cell.decode().strip() for cell in tensor.numpy()] for name, tensor in tensors.items()}
+    tensors = read_csv(text, Signature(specs, None, COLUMNS), limits, "present") if specs else {}
+    return {name: [cell.decode() for cell in tensor.numpy()] for name, tensor in tensors.items()}
 
 
-def table_signature(text: str) -> Signature:
-    """The schema of a sample table: for each column, a datatype that keeps its codes, ids and missing values."""
-    specs = tuple(TensorSpec(name, _datatype(name, cells), (-1,)) for name, cells in sample_columns(text).items())
-    return Signature(specs, "text/csv", "table") if specs else Signature()
+def table_signature(columns: Mapping[str, Sequence[str]], known: Mapping[str, str] | None = None) -> Signature:
+    """The schema of a sample table: for each column, a datatype that keeps its codes, ids and missing values.
+
+    `known` has a model's own word on some columns. One that it takes as text is text, whatever the sample holds. The
+    others are read as pandas reads them, for which `01234` is a number.
+    """
+    specs, with_gaps = [], []
+    for name, cells in columns.items():
+        present = [cell for cell in map(str.strip, cells) if cell not in MISSING]
+        hint, has_gaps = (known or {}).get(name), len(present) < len(cells)
+        datatype = (hint or "BYTES") if hint == "BYTES" or not present else _datatype(name, present, has_gaps, not hint)
+        specs.append(TensorSpec(name, datatype, (-1,)))
+        with_gaps += [name] * (datatype == "BOOL" and has_gaps)
+    return Signature(tuple(specs), "text/csv", COLUMNS, with_gaps=tuple(with_gaps)) if specs else Signature()
 
 
-def _datatype(name: str, cells: Sequence[str]) -> str:
+def _datatype(name: str, cells: Sequence[str], has_gaps: bool, keeps_codes: bool) -> str:
     if all(map(is_boolean, cells)):
         return "BOOL"
-    present = [cell for cell in cells if cell not in MISSING]
-    others = [cell for cell in present if not is_number(cell)]
+    others = [cell for cell in cells if not is_number(cell)]
     if others and all(map(_NUMBER_WITH_COMMA.fullmatch, others)):
         raise RequestError(
             f"column {quote(name)} holds {quote(others[0])}; write numbers with a decimal point and no grouping, "
             "or declare the column as BYTES"
         )
-    if others or not present or any(map(_CODE.fullmatch, present)):
+    if others or (keeps_codes and any(map(_CODE.fullmatch, cells))):
         return "BYTES"
-    try:
-        values = csv_format.read_cells(cells, "FP64")
-        finite = np.abs(values[np.isfinite(values)])
-        largest = finite.max(initial=0)
-        is_too_long = largest >= EXACT_FLOATS and all(map(_WHOLE_NUMBER.fullmatch, present))
-        if is_too_long or all(map(is_integer, cells)):
-            csv_format.read_cells(cells, "INT64")
-            return "INT64"
-    except Misfit:
-        return "BYTES"  # no number holds all its digits, so it is an id
-    # Whole numbers need floats where one is missing, and pandas then writes them as `1.0`. They may be ids.
-    may_be_ids = np.isnan(values).any() and finite.size and (finite == np.trunc(finite)).all()
-    return "FP64" if may_be_ids or largest >= 2**24 else "FP32"
+    is_long = all(map(_WHOLE_NUMBER.fullmatch, cells)) and max(abs(float(cell)) for cell in cells) >= EXACT_FLOATS
+    if not (is_long and keeps_codes) and (has_gaps or not all(map(is_integer, cells))):
+        return "FP64"
+    for datatype in () if has_gaps else ("INT64", "UINT64"):
+        with contextlib.suppress(Misfit):
+            csv_format.read_cells(cells, datatype)
+            return datatype
+    return "BYTES"  # no number holds all its digits, so it is an id

@@ -6,20 +6,24 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from envelopes._schema.columns import column_array
 from envelopes._schema.enforcement import check_input_names
 from envelopes._schema.signature import Signature
 from envelopes._tensors.datatypes import DATATYPES, DTYPES, MAX_RANK, Misfit, bytes_array
 from envelopes._tensors.errors import NotAcceptable, RequestError, quote
+from envelopes._tensors.json_reader import detached
 from envelopes._tensors.json_writer import base64_object, text_or_base64, writable
 from envelopes._tensors.limits import check_input_count, check_row_count
+from envelopes._tensors.messages import Request
 from envelopes._tensors.results import json_tensor
 from envelopes._tensors.settings import Settings
 from envelopes._tensors.tensor import NO_PARAMETERS, Tensor, holds_json, trusted_tensor
-from envelopes._tensors.values import decode_base64, text_count, to_array
+from envelopes._tensors.values import decode_base64, is_list, text_count, to_array
 
 LONE_INPUT = "input-0"
 
 _CONTAINERS = frozenset({dict, list})
+_MLFLOW_KEYS = frozenset({"dataframe_split", "dataframe_records"})
 
 
 def lone_input_name(takes: Signature) -> str:
@@ -63,14 +67,51 @@ def read_columns(value: Any, takes: Signature, limits: Settings) -> dict[str, Te
 def read_rows(rows: Any, takes: Signature, limits: Settings) -> dict[str, Tensor]:
     """A list with one item for each index of axis 0: values of the one input, or objects of named values."""
     check_row_count(len(rows), limits)
+    if takes.specs and (takes.follows_pandas or takes.sample_kind == "table") and takes.has_columns:
+        rows = detached(rows)
+        if type(rows[0]) is list:
+            return read_columns(_transposed(rows, list(takes.by_name)), takes, limits)
     if type(rows) is not list or not is_record(rows[0]):
         return read_columns(rows, takes, limits)
     names = rows[0].keys()
     check_input_count(len(names), limits)
     for index, row in enumerate(rows):
         if not is_record(row) or row.keys() != names:
-            raise RequestError(f"row {index} must name the same inputs as row 0, {quote(list(names))}")
+            odd = f"; only one has {quote(min(row.keys() ^ names))}" if is_record(row) else ""
+            raise RequestError(f"row {index} must name the same inputs as row 0, {quote(list(names))}{odd}")
     return read_columns({name: [row[name] for row in rows] for name in names}, takes, limits)
+
+
+def mlflow_key(document: Any, takes: Signature) -> str | None:
+    keys = document.keys() & _MLFLOW_KEYS - takes.by_name.keys() if type(document) is dict else ()
+    return min(keys) if keys and (takes.specs or takes.follows_pandas) and not takes.is_document else None
+
+
+def read_mlflow(document: dict[str, Any], key: str, takes: Signature, limits: Settings) -> Request:
+    """A DataFrame as pandas writes it by records, or split into its `columns` and `data`."""
+    table, parameters = document[key], detached(document.get("params") or {})
+    if document.keys() - {key, "params"} or type(parameters) is not dict:
+        raise RequestError(f'beside "{key}" there may only be an object "params", not {quote(list(document))}')
+    names = None
+    if key == "dataframe_split":
+        if type(table) is not dict or table.keys() - {"columns", "data", "index"}:
+            raise RequestError('"dataframe_split" must be an object with "columns" and "data"')
+        names, table = detached(table.get("columns")), table.get("data")
+    if not is_list(table) or not len(table):
+        raise RequestError(f'"{key}" must hold a list of one or more rows')
+    if names is None or (len(takes.specs) == 1 and not takes.has_columns and len(takes.specs[0].shape) > 1):
+        return Request(read_rows(table, takes, limits), parameters)
+    if type(names) is not list or len(set(map(str, names))) < len(names):
+        raise RequestError(f'"columns" must be a list of different names, not {quote(names)}')
+    check_row_count(len(table), limits)
+    return Request(read_columns(_transposed(detached(table), list(map(str, names))), takes, limits), parameters)
+
+
+def _transposed(rows: list[Any], names: list[str]) -> dict[str, list[Any]]:
+    for index, row in enumerate(rows):
+        if type(row) is not list or len(row) != len(names):
+            raise RequestError(f"row {index} must be a list of {len(names)} values, for the columns {quote(names)}")
+    return dict(zip(names, map(list, zip(*rows))))
 
 
 def nested(tensor: Tensor) -> Any:
@@ -132,11 +173,11 @@ def _read_tensor(name: str, value: Any, takes: Signature, limits: Settings) -> T
         if datatype is not None and datatype not in DTYPES:
             raise Misfit(f"{datatype} travels in v2's binary form only")
         decoded = value if _starts_with_number(value) else with_bytes(value)
-        array = to_array(decoded, datatype)
+        array = column_array(decoded, datatype) if takes.follows_pandas else to_array(decoded, datatype)
     except Misfit as problem:
         expected = f"; the model expects {takes.by_name[name]}" if datatype else ""
         raise RequestError(f"input {quote(name)}: {problem}{expected}") from None
-    if array.dtype == object:
+    if array.dtype == object or takes.follows_pandas:
         check_row_count(array.size, limits)
     return trusted_tensor(name, array, DATATYPES[array.dtype], NO_PARAMETERS, decoded is value)
 

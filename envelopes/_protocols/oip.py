@@ -57,8 +57,10 @@ def is_request(document: Any) -> bool:
 def from_frame(document: Any, binary: BinarySection, message: Message, model: Model) -> Request:
     specs = model.takes.specs
     opaque = [spec.datatype for spec in specs if spec.is_opaque] if specs else ()
+    if model.takes.follows_pandas and is_request(document):
+        document = {**document, "inputs": list(map(_without_nulls, document["inputs"]))}
     found = v2.read_request(document, binary, model.settings, opaque)
-    for spec in specs:
+    for spec in () if model.takes.follows_pandas else specs:
         tensor = found.inputs.get(spec.name)
         if tensor is not None and tensor.datatype != spec.datatype:
             raise RequestError(f"input {quote(spec.name)} is {tensor.datatype}; the model expects {spec}")
@@ -85,6 +87,15 @@ def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
         head, chosen, outputs.parameters, stock=model.settings.stock, sagemaker=sagemaker_framing
     )
     return Reply(body, headers)
+
+
+def _without_nulls(entry: Any) -> Any:
+    """v2 has null only among floats, but a table may lack a value in any column."""
+    if type(entry) is not dict or type(entry.get("data")) is not list or None not in entry["data"]:
+        return entry
+    if entry.get("datatype") == "BYTES":
+        return {**entry, "data": ["" if one is None else one for one in entry["data"]], "parameters": None}
+    return {**entry, "datatype": "FP64", "data": [int(one) if type(one) is bool else one for one in entry["data"]]}
 
 
 def _wanted_tensor(outputs: Outputs[Tensor], wanted: v2.WantedOutput) -> Tensor:

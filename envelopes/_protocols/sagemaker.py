@@ -145,6 +145,8 @@ def read_body(message: Message, media_type: str, model: Model) -> dict[str, Tens
 def read_document(document: Any, model: Model) -> tuple[Request, bool]:
     """The request, and whether it is one item. JSON that is no tensor reaches the handler whole."""
     takes = model.takes
+    if key := json_tensors.mlflow_key(document, takes):
+        return json_tensors.read_mlflow(document, key, takes, model.settings), False
     is_object = json_tensors.is_record(document)
     if not takes.is_document and not (model.takes_rows and is_object and not takes.specs):
         try:
@@ -153,7 +155,7 @@ def read_document(document: Any, model: Model) -> tuple[Request, bool]:
             read = json_tensors.read_rows if _has_rows(document) else json_tensors.read_columns
             return Request(read(document, takes, model.settings)), False
         except RequestError as refusal:
-            if takes.specs or isinstance(refusal, LimitError) or not _nests_objects(document):
+            if takes.specs or takes.follows_pandas or isinstance(refusal, LimitError) or not _nests_objects(document):
                 raise
     if model.takes_rows:
         return Request(rows=[{"body": detached(document)}]), True

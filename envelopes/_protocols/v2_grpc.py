@@ -180,7 +180,7 @@ def read(document: dict[str, Any], contents: Sequence[Buffer], model: Model) -> 
     specs = model.takes.specs
     opaque = [spec.datatype for spec in specs if spec.is_opaque]
     found = v2.read_request(document, _Contents(contents), model.settings, opaque)
-    for spec in specs:
+    for spec in () if model.takes.follows_pandas else specs:
         tensor = found.inputs.get(spec.name)
         if tensor is not None and tensor.datatype != spec.datatype:
             raise RequestError(f"input {quote(spec.name)} is {tensor.datatype}; the model expects {spec}")

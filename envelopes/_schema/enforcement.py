@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from envelopes._schema.columns import conforming_columns
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
 from envelopes._tensors.datatypes import DTYPES, Misfit, convert
@@ -26,6 +27,10 @@ def check_input_names(names: Collection[str], takes: Signature) -> None:
 
 def conforming_inputs(inputs: Mapping[str, Tensor], takes: Signature) -> Mapping[str, Tensor]:
     """`inputs` in the schema's order and datatypes: the same object, if they are so already."""
+    if takes.follows_pandas:
+        if takes.specs and inputs.keys() != takes.by_name.keys():
+            check_input_names(inputs, takes)
+        return conforming_columns(inputs, takes)
     if len(inputs) == len(takes.specs):
         for spec, (name, tensor) in zip(takes.specs, inputs.items()):
             if spec.name != name or spec.datatype != tensor.datatype or not spec.fits(tensor.shape):
@@ -40,7 +45,7 @@ def conforming_inputs(inputs: Mapping[str, Tensor], takes: Signature) -> Mapping
     for spec in specs:
         tensor = inputs[spec.name]
         if not spec.fits(tensor.shape):
-            tensor = _reshaped_input(tensor, spec)
+            tensor = _reshaped_input(tensor, spec, takes.has_columns)
         try:
             conforming[spec.name] = _converted(tensor, spec)
         except Misfit as problem:
@@ -67,11 +72,11 @@ def conforming_outputs(outputs: Outputs[Tensor], gives: Signature) -> Outputs[Te
     return conforming
 
 
-def _reshaped_input(tensor: Tensor, spec: TensorSpec) -> Tensor:
+def _reshaped_input(tensor: Tensor, spec: TensorSpec, is_column: bool) -> Tensor:
     """Mends the shapes that clients give for want of a better one, and refuses any other."""
     shape = tensor.shape
-    if not shape and spec.datatype == "BYTES":
-        shape = (1,)  # one text, in no list
+    if not shape and (spec.datatype == "BYTES" or is_column):
+        shape = (1,) * len(spec.shape) if is_column else (1,)  # one text or one record, in no list
     elif len(shape) <= 2 and shape[-1:] == (1,) and not spec.is_opaque:
         shape = shape[:-1]  # Triton has no empty shape for a scalar, and MLServer sends a column as [N, 1]
     if not spec.fits(shape):

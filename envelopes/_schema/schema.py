@@ -84,7 +84,8 @@ class Schema:
         return self._example
 
     def v2_metadata(self, name: str, versions: Sequence[str] = ()) -> dict[str, Any]:
-        return renderings.v2_metadata(self.inputs, self.outputs, name, versions)
+        metadata = renderings.v2_metadata(self.inputs, self.outputs, name, versions)
+        return {**metadata, "parameters": {"table": True}} if self._takes.follows_pandas else metadata
 
     def signature_def(self) -> dict[str, Any]:
         """TF-Serving's `SignatureDef`, in protobuf's JSON form."""

@@ -11,15 +11,19 @@ from envelopes._schema.spec import TensorSpec
 from envelopes._schema.translator import Translator, import_path, import_translator
 from envelopes._tensors.errors import ConfigError, quote
 
+# Kinds of table that are read as pandas reads them; see `columns`. In a frame, any column may have gaps or fractions.
+COLUMNS, FRAME = "columns", "frame"
+
 
 @dataclass(frozen=True)
 class Signature:
     specs: tuple[TensorSpec, ...] = ()
     media_type: str | None = None
-    sample_kind: str | None = None  # array, torch, dict, table, text, bytes, json or document
+    sample_kind: str | None = None  # array, torch, dict, table, text, bytes, json, document, COLUMNS or FRAME
     translator_path: str | None = None
     given_translator: Translator | None = field(default=None, compare=False, repr=False)
     optional: tuple[TensorSpec, ...] = ()  # further inputs, which the model has defaults for
+    with_gaps: tuple[str, ...] = ()  # a table's columns of booleans in which the sample lacked a value
 
     @classmethod
     def declared(cls, entries: Iterable[Any] | None, where: str) -> Signature:
@@ -45,7 +49,8 @@ class Signature:
     def from_json(cls, document: Mapping[str, Any], where: str) -> Signature:
         specs = cls.declared(document["tensors"], where).specs
         optional = cls.declared(document.get("optional"), where).specs
-        return cls(specs, document["media_type"], document["sample_kind"], document["translator"], optional=optional)
+        described = (document["media_type"], document["sample_kind"], document["translator"])
+        return cls(specs, *described, optional=optional, with_gaps=tuple(document.get("with_gaps", ())))
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -54,6 +59,7 @@ class Signature:
             "sample_kind": self.sample_kind,
             "translator": self.translator_path,
             **({"optional": [spec.to_json() for spec in self.optional]} if self.optional else {}),
+            **({"with_gaps": self.with_gaps} if self.with_gaps else {}),
         }
 
     @cached_property
@@ -71,9 +77,17 @@ class Signature:
         return self.sample_kind == "document"
 
     @cached_property
+    def follows_pandas(self) -> bool:
+        return self.sample_kind in (COLUMNS, FRAME)
+
+    def may_widen(self, name: str) -> bool:
+        """Whether this column of integers or booleans may come as floats."""
+        return self.sample_kind == FRAME or name in self.with_gaps
+
+    @cached_property
     def has_columns(self) -> bool:
         """Whether the tensors are the columns of one table."""
-        is_table = self.sample_kind == "table" or len(self.specs) > 1
+        is_table = self.sample_kind == "table" or self.follows_pandas or len(self.specs) > 1
         return is_table and all(spec.shape in ((-1,), (-1, 1)) for spec in self.specs)
 
     def datatype_of(self, name: str) -> str | None:

@@ -13,7 +13,9 @@ from typing import Any
 import yaml
 
 from envelopes._protocols.model import Model
-from envelopes._schema.schema import ARCHIVE_FILE, Schema, overlaid
+from envelopes._schema.columns import takes_data_frame
+from envelopes._schema.schema import ARCHIVE_FILE, Schema, assemble, overlaid, signatures
+from envelopes._schema.signature import COLUMNS, FRAME
 from envelopes._tensors.errors import ConfigError
 from envelopes._tensors.settings import Settings, check_placement
 from envelopes._worker import java_limits
@@ -53,17 +55,27 @@ def load_model(context: Any, handler: Any, takes_rows: bool) -> Model:
         settings = dataclasses.replace(settings, max_response_bytes=java_limits.reply_limit())
     properties = context.system_properties
     folder = properties.get("model_dir")
+    schema = _schema(config, getattr(handler, "schema", None), Path(folder) if folder else None)
     return Model(
         name=context.model_name,
         version=str(((context.manifest or {}).get("model") or {}).get("modelVersion", "")),
         settings=settings,
-        schema=_schema(config, getattr(handler, "schema", None), Path(folder) if folder else None),
+        schema=schema if takes_rows or not takes_data_frame(handler.predict) else _of_a_table(schema),
         takes_rows=takes_rows,
         takes_bare_values=takes_rows and takes_bare_values(handler),
         batch_size=properties.get("batch_size") or 1,
         takes_parameters=takes_rows or takes_parameters(handler.predict),
         chat_prompt=chat_prompt if callable(chat_prompt := getattr(handler, "chat_prompt", None)) else None,
     )
+
+
+def _of_a_table(schema: Schema) -> Schema:
+    """Datatypes that the user declared hold. Those that only a sample showed may widen, as they do in pandas."""
+    takes, gives = signatures(schema)
+    takes = dataclasses.replace(takes, sample_kind=FRAME if takes.follows_pandas or not takes.specs else COLUMNS)
+    if not takes.has_columns:
+        raise ConfigError(f"predict takes a DataFrame, so each input must be a column of shape [-1], not {takes}")
+    return assemble(takes, gives, schema.example)
 
 
 @cache

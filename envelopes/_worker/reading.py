@@ -99,7 +99,7 @@ class Reader:
             _show_sequence(call, request, self._context)
         if len(request.inputs) > 1:  # the codecs have checked each alone
             check_empty_shapes({name: tensor.shape for name, tensor in request.inputs.items()}, model.settings)
-        if model.takes.specs and request.rows is None:
+        if (model.takes.specs or model.takes.follows_pandas) and request.rows is None:
             inputs = conforming_inputs(request.inputs, model.takes)
             return request if inputs is request.inputs else request._replace(inputs=inputs)
         return request

@@ -13,6 +13,7 @@ from typing import Any
 from envelopes._protocols.call import EXPLAIN, PREDICT
 from envelopes._protocols.detect import PLAIN
 from envelopes._protocols.model import Model
+from envelopes._schema.columns import for_rows
 from envelopes._tensors.errors import LimitError, ResultError
 from envelopes._tensors.json_reader import detached
 from envelopes._tensors.messages import Reply, Request
@@ -75,7 +76,8 @@ class RowCalls(HandlerCalls):
             call.payload, call.row_count = (), len(request.rows)
             call.key = InstancesKey(request) if may_share else None
             return
-        groups = call.payload = [row_group(tensor, self._splits(tensor)) for tensor in request.inputs.values()]
+        inputs = for_rows(request.inputs) if self._model.takes.follows_pandas else request.inputs
+        groups = call.payload = [row_group(tensor, self._splits(tensor)) for tensor in inputs.values()]
         check_row_cost(groups, request, settings)
         call.row_count = sum(group.size for group in groups)
         call.key = self._key(groups, request) if may_share and call.row_count else None

@@ -15,6 +15,7 @@ from envelopes._protocols import detect
 from envelopes._protocols.call import EXPLAIN
 from envelopes._protocols.layouts import form_of
 from envelopes._protocols.model import Model
+from envelopes._schema import columns
 from envelopes._tensors.datatypes import DTYPES
 from envelopes._tensors.errors import RequestError, quote
 from envelopes._tensors.json_reader import detached
@@ -45,6 +46,7 @@ class TensorCalls(HandlerCalls):
         is_vouched_for = getattr(handler, "_rows_are_independent", False) is True
         super().__init__(model, Sharing(model, model.batch_size > 1 and is_axis_free, is_vouched_for), format_output)
         self._handler = handler
+        self._follows_pandas, self._takes_frame = model.takes.follows_pandas, columns.takes_data_frame(handler.predict)
         self._explain_takes_parameters = takes_parameters(handler.explain)
         self._streaming_keys: set[Hashable] = set()  # of calls that were streamed; a handler may stream only for some
         self._logged_names: set[int] = set()
@@ -55,7 +57,7 @@ class TensorCalls(HandlerCalls):
             raise RequestError("the model takes tensors, and the request has none")
         arrays: dict[str, Any] = {}
         key: tuple[Any, ...] = ()
-        length, may_join, may_be_one_sample = 0, call.verb != EXPLAIN, True
+        length, may_join, may_be_one_sample = 0, call.verb != EXPLAIN, not self._follows_pandas
         for name, tensor in request.inputs.items():
             shape, datatype = tensor.shape, tensor.datatype
             if tensor.parameters and call.request is request:
@@ -127,6 +129,9 @@ class TensorCalls(HandlerCalls):
         return [self._handler.describe_handle()]
 
     def _outputs(self, call: WorkerCall, part: Any) -> Outputs[Tensor]:
+        for name in part if self._follows_pandas else ():
+            if self._model.gives.datatype_of(name) in (None, "BYTES"):
+                part[name] = columns.without_gaps(part[name])
         return as_tensors(part, self._model.gives)
 
     def _predict(self, calls: Sequence[WorkerCall], batch: Runner, context: Any) -> Any:
@@ -135,6 +140,10 @@ class TensorCalls(HandlerCalls):
             inputs = {name: _usable(array, first.is_on_trial) for name, array in first.payload.items()}
         else:
             inputs = {name: _usable(np.concatenate([call.payload[name] for call in calls])) for name in first.payload}
+        if self._follows_pandas:
+            texts = [name for name, array in inputs.items() if array.dtype == object]
+            inputs = columns.pandas_values(inputs, self._model.takes)
+            inputs = columns.data_frame(inputs, texts) if self._takes_frame else inputs
         handler.context = context
         if first.verb == EXPLAIN:
             method, wants_parameters = handler.explain, self._explain_takes_parameters

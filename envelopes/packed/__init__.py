@@ -22,9 +22,10 @@ def entry_point(handler_file: str) -> Callable[[Any, Any], Any]:
     from envelopes._worker.wrapping import wrap
     from envelopes.packed._huggingface import TASKS
     from envelopes.packed._onnx_model import OnnxModel
+    from envelopes.packed._table_model import TableModel
     from envelopes.packed._torch_model import TorchModel
 
-    handlers: dict[str, Callable[[Any], Any]] = {"torch": TorchModel, "onnx": OnnxModel, **TASKS}
+    handlers: dict[str, Callable[[Any], Any]] = {"torch": TorchModel, "onnx": OnnxModel, "table": TableModel, **TASKS}
     recipe = json.loads(Path(handler_file).with_name(_RECIPE_FILE).read_bytes())
     if recipe["format_version"] not in range(1, _FORMAT_VERSION + 1) or recipe["kind"] not in handlers:
         raise ConfigError(

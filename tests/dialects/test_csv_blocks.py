@@ -11,7 +11,7 @@ from support.wire import CSV, predicting
 
 from envelopes import RequestError
 from envelopes._protocols import csv_format
-from envelopes._protocols.csv_reader import read_csv, table_signature
+from envelopes._protocols.csv_reader import read_csv, sample_columns, table_signature
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
 from envelopes._tensors.settings import Settings
@@ -72,7 +72,7 @@ def test_semicolons_and_an_empty_cell_cost_no_more_memory():
     ("cells", "datatype"),
     [
         (["1", "-2"], "INT64"),
-        (["1.5", "NA"], "FP32"),
+        (["1.5", "NA"], "FP64"),
         (["01234", "98101"], "BYTES"),
         (["+4712345678", "+4787654321"], "BYTES"),
         (["123456789", ""], "FP64"),
@@ -88,10 +88,10 @@ def test_semicolons_and_an_empty_cell_cost_no_more_memory():
     ],
 )
 def test_a_sample_column_gets_a_datatype_that_keeps_it(cells, datatype):
-    takes = table_signature("Report\n\nn;column\n" + "".join(f"1;{cell}\n" for cell in cells))
+    takes = table_signature(sample_columns("Report\n\nn;column\n" + "".join(f"1;{cell}\n" for cell in cells)))
     assert [(spec.name, spec.datatype) for spec in takes.specs] == [("n", "INT64"), ("column", datatype)]
 
 
 def test_a_sample_with_decimal_commas_is_refused():
     with pytest.raises(RequestError, match="column 'price' holds '1,5'"):
-        table_signature("name;price\nAda;1,5\n")
+        table_signature(sample_columns("name;price\nAda;1,5\n"))

@@ -156,7 +156,7 @@ def test_a_csv_with_a_header_gives_columns():
     Path("h.py").write_text(TENSORS.format("return {'total': inputs['count'] * inputs['price']}"))
     Path("rows.csv").write_bytes(b'\xef\xbb\xbfcount;price;"shop name"\r\n2;1.5;a\r\n\r\n3;;b\r\n')
     succeeds("pack", "h.py", "--sample-input", "rows.csv")
-    columns = {"count": ("INT64", [-1]), "price": ("FP32", [-1]), "shop name": ("BYTES", [-1])}
+    columns = {"count": ("INT64", [-1]), "price": ("FP64", [-1]), "shop name": ("BYTES", [-1])}
     assert tensors_of(Path("model_store/h.mar"))[0] == columns
 
 

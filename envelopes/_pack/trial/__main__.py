@@ -12,7 +12,16 @@ from pathlib import Path
 from typing import Callable, NoReturn
 
 from envelopes._pack.errors import MissingModule, PackError
-from envelopes._pack.trial import checkpoints, exports, handlers, onnx_graphs, optimizing, pretrained, torchscript
+from envelopes._pack.trial import (
+    checkpoints,
+    exports,
+    handlers,
+    onnx_graphs,
+    optimizing,
+    pretrained,
+    tables,
+    torchscript,
+)
 from envelopes._pack.trial.explaining import causes_of
 from envelopes._pack.trial.parts import link_to_store
 from envelopes._pack.trial.workbench import Workbench
@@ -27,6 +36,7 @@ _TRIALS = {
     "checkpoint": checkpoints.try_out,
     "onnx": onnx_graphs.try_out,
     "huggingface": pretrained.try_out,
+    "table": tables.try_out,
     "handler": handlers.try_out,
 }
 

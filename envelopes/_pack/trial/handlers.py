@@ -17,14 +17,16 @@ from envelopes._client.input_files import is_own_json, read_inputs
 from envelopes._pack import handler_file
 from envelopes._pack.errors import PackError
 from envelopes._pack.stage import MODEL_CLASS_FILE
-from envelopes._pack.trial import checkpoints, sharing
-from envelopes._pack.trial.samples import columns_of, conforming, observed, sample_calls, wire_format
+from envelopes._pack.trial import checkpoints, sharing, tables
+from envelopes._pack.trial.samples import cells_of, conforming, observed, sample_calls, wire_format
 from envelopes._pack.trial.workbench import Call, SampleFailed, Workbench
+from envelopes._protocols.csv_reader import table_signature
 from envelopes._protocols.json_tensors import LONE_INPUT
 from envelopes._protocols.streams import EVENT_STREAM
-from envelopes._schema.schema import Schema, assemble, signatures
+from envelopes._schema.schema import ARCHIVE_FILE, Schema, assemble, signatures
 from envelopes._schema.signature import Signature
 from envelopes._schema.translator import import_translator
+from envelopes._tensors.errors import RequestError
 from envelopes._tensors.messages import JSON_HEADERS, Message
 from envelopes._tensors.tensor import holds_json
 from envelopes._worker.compiling import compile_in_place, compile_options
@@ -32,9 +34,12 @@ from envelopes._worker.tensor_handler import TensorHandler
 
 
 def try_out(bench: Workbench) -> Schema:
+    not_a_table = _write_columns(bench)
     entry = _load(bench)
     files, declared = bench.plan.samples, bench.declared_schema()
     takes, gives = signatures(declared)
+    if not_a_table and not takes.specs:
+        raise not_a_table
     _keep_translators(bench, takes, gives)
 
     is_tensor_handler = isinstance(entry, TensorHandler) or (
@@ -44,8 +49,6 @@ def try_out(bench: Workbench) -> Schema:
         for file in files:  # the handler reads such a body itself, and no schema describes it
             bench.send([Message(file.body, {**JSON_HEADERS, "url_path": ""})])
         return declared
-    if not takes.specs and len(files) == 1:
-        takes = columns_of(files[0])
     calls = conforming(sample_calls(files, takes), takes) or _own_example(entry, declared)
     if not calls:
         return declared
@@ -54,9 +57,8 @@ def try_out(bench: Workbench) -> Schema:
     answers, streams = [one for pieces, _ in answered for one in pieces], any(flag for _, flag in answered)
     if not takes.specs:
         specs = observed(calls, batched=calls[0])
-        takes = Signature(
-            specs, wire_format(files, specs), "document" if all(map(holds_json, calls[0].values())) else None
-        )
+        kind = "document" if all(map(holds_json, calls[0].values())) else takes.sample_kind
+        takes = Signature(specs, wire_format(files, specs), kind)
     if not gives.specs:
         gives = Signature(observed(answers, batched=answers[0]))
     # Each further call would be a step of a sequence, and a stream is never shared.
@@ -71,6 +73,19 @@ def try_out(bench: Workbench) -> Schema:
         else:
             sharing.decide_for_rows(bench, calls[0])
     return assemble(takes, gives, calls[0])
+
+
+def _write_columns(bench: Workbench) -> RequestError | None:
+    """A sample table is the schema from the start, since that decides how the handler gets it. A declared one wins."""
+    try:
+        if len(bench.plan.samples) == 1 and (cells := cells_of(bench.plan.samples[0])):
+            takes = (
+                tables.handlers_columns(bench, cells) if bench.plan.details.get("is_table") else table_signature(cells)
+            )
+            bench.write(ARCHIVE_FILE, assemble(takes, Signature(), {}).to_json())
+    except RequestError as error:
+        return error
+    return None
 
 
 def _load(bench: Workbench) -> Any:

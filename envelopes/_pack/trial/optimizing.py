@@ -44,6 +44,7 @@ _QUICK_SECONDS = 0.001  # a call that is quicker takes less time than serving it
 _LEAST_GAIN, _LEAST_BATCHING_GAIN = 1.05, 1.15
 _TOLERANCE = 1e-4
 _ROWS = 8  # of a batch that is timed
+_TABLE_BATCH = 64
 _SLICE_SECONDS = 0.1
 _COPIES_WHILE_EXPORTING = 5  # of the weights, in memory
 _CACHED_MODELS = 8
@@ -84,6 +85,10 @@ def tune(bench: Workbench, schema: Schema, in_case: Callable[[Findings | PackErr
     if not isinstance(bench.handler, PackedModel):
         found = without_runtime(obstacle) if bench.plan.optimize == "exact" else plain
         return found if isinstance(found, Findings) else plain
+    if bench.recipe["kind"] == "table":  # nearly all the time of a small call is the library's checks, so batches pay
+        if _may_join(bench) and not any(map(bench.plan.config.get, _OWN_BATCHING)):
+            bench.batching = _TABLE_BATCH, _seconds([partial(bench.run, probes.with_rows(schema.example, 1))])[0]
+        return bench.findings()
     cache = _Cache(bench, schema, is_used=level != "off" and not obstacle)
     if cached := cache.restored():
         return cached
@@ -299,7 +304,7 @@ def _predict(bench: Workbench, call: Call) -> None:
     handler.predict({name: np.array(tensor.numpy()) for name, tensor in call.items()}, {})
 
 
-def _seconds(functions: Sequence[Callable[[], None]]) -> list[float]:
+def _seconds(functions: Sequence[Callable[[], object]]) -> list[float]:
     """Each one's best time, in turns. The CPU time of one thread is the same whatever else the machine is doing."""
     best, spent, threads = [float("inf")] * len(functions), 0.0, torch.get_num_threads()
     clock = time.perf_counter if torch.cuda.is_available() or sys.platform != "linux" else time.thread_time

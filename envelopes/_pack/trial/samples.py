@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from envelopes._client.input_files import InputFile, read_inputs
 from envelopes._pack.errors import PackError
 from envelopes._pack.trial.workbench import Call
-from envelopes._protocols.csv_reader import table_signature
+from envelopes._protocols.csv_reader import sample_columns
 from envelopes._schema.enforcement import conforming_inputs
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
@@ -22,12 +22,14 @@ def sample_calls(files: Sequence[InputFile], takes: Signature) -> list[Call]:
     return [{name: parts[min(index, len(parts) - 1)] for name, parts in given.items()} for index in range(count)]
 
 
-def columns_of(file: InputFile) -> Signature:
+def cells_of(file: InputFile) -> dict[str, list[str]]:
     """The columns of a CSV whose header names them; nothing for any other file."""
-    if file.media_type != "text/csv" or file.name or file.csv_header == "absent":
-        return Signature()
     try:
-        return table_signature(file.body.decode())
+        return (
+            sample_columns(file.body.decode(), file.csv_header)
+            if file.media_type == "text/csv" and not file.name
+            else {}
+        )
     except RequestError as error:
         raise RequestError(f"{file.label}: {error}") from None
 

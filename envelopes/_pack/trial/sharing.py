@@ -43,7 +43,7 @@ def decide(bench: Workbench, specs: Sequence[TensorSpec], call: Call, obstacle: 
         _keep_apart(bench, "an input has no axes", is_evident=True)
     elif obstacle := obstacle or _obstacle_to_joining(bench.run, call, max_rows):
         _keep_apart(bench, obstacle)
-    elif bench.recipe and _heeds_extremes(bench.run, call):
+    elif bench.recipe and bench.recipe["kind"] != "table" and _heeds_extremes(bench.run, call):
         _keep_apart(bench, _DEPENDS)
     else:
         bench.amend_recipe(independent_rows=True)

@@ -61,7 +61,7 @@ async def _model_ready(plane: DataPlane, request: Any, record: RequestRecord) ->
 
 async def _model_metadata(plane: DataPlane, request: Any, record: RequestRecord) -> Any:
     servable = await plane.find(record, request.name, request.version)
-    return _proto.ModelMetadataResponse(**await plane.v2_metadata(servable))
+    return ParseDict(await plane.v2_metadata(servable), _proto.ModelMetadataResponse(), ignore_unknown_fields=True)
 
 
 async def _model_config(plane: DataPlane, request: Any, record: RequestRecord) -> Any:
