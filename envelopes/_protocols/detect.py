@@ -13,7 +13,7 @@ from envelopes._protocols.model import Model
 from envelopes._protocols.npy import NPY_MAGIC
 from envelopes._protocols.sagemaker import TABLE_TYPES, is_readable, looks_like_json
 from envelopes._protocols.streams import StreamWriter, V2StreamWriter
-from envelopes._protocols.text import completions, embeddings, generate, names, rerank, transcriptions
+from envelopes._protocols.text import completions, embeddings, names, rerank, tokens, transcriptions
 from envelopes._protocols.text.answers import StreamableAnswer, TextAnswer
 from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY
 from envelopes._protocols.v2_tensors import NO_BINARY
@@ -34,14 +34,18 @@ PARSERS: dict[str, Callable[[Message, Model], Request]] = {
     "oip": oip.parse,
     "tfserving": tfserving.parse,
     "sagemaker": sagemaker.parse,
-    names.GENERATE: partial(generate.parse, is_streamed=False),
-    names.GENERATE_STREAM: partial(generate.parse, is_streamed=True),
-    names.OPENAI_EMBEDDINGS: embeddings.parse,
+    names.GENERATE: partial(completions.parse_generate, is_streamed=False),
+    names.GENERATE_STREAM: partial(completions.parse_generate, is_streamed=True),
+    names.OPENAI_EMBEDDINGS: embeddings.parse_openai,
     names.OPENAI_COMPLETIONS: completions.parse_completion,
     names.OPENAI_CHAT: completions.parse_chat,
     names.OPENAI_TRANSCRIPTIONS: transcriptions.parse,
     names.COHERE_RERANK: rerank.parse_cohere,
     names.TEI_RERANK: rerank.parse_tei,
+    names.COHERE_EMBED: embeddings.parse_cohere,
+    names.TEI_EMBED: embeddings.parse_tei,
+    names.TEI_TOKENIZE: tokens.parse_tokenize,
+    names.TEI_INFO: tokens.parse_info,
 }
 _PROTOBUF_PARSERS: dict[str, Callable[[Message, Model], Request]] = {
     v2_grpc.NAME: v2_grpc.parse,

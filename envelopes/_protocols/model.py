@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Callable
+from typing import Any, Callable
 
 from envelopes._schema.schema import Schema, signatures
 from envelopes._schema.signature import Signature
@@ -22,6 +22,7 @@ class Model:
     batch_size: int = 1
     takes_parameters: bool = True
     chat_prompt: Callable[[list[dict[str, str]]], str] | None = None  # makes a prompt of a chat's messages
+    encoder: Any = None  # a packed text model's `Tokens`
 
     @cached_property
     def takes(self) -> Signature:

@@ -10,5 +10,6 @@ PROMPT_TOKENS = "envelopes.prompt_tokens"
 COMPLETION_TOKENS = "envelopes.completion_tokens"
 FINISH_REASON = "envelopes.finish_reason"  # "stop" or "length"
 TRANSCRIPT = "envelopes.transcript"  # as JSON, the fields of OpenAI's verbose_json
+TIMESTAMPS = "envelopes.timestamps"  # no note, but the parameter that asks for that one: "segment" or "word"
 
 NOTES = frozenset({PROMPT_TOKENS, COMPLETION_TOKENS, FINISH_REASON, TRANSCRIPT})

@@ -87,6 +87,9 @@ class Batch:
                 request = reader.request(call)
                 if request is None:
                     call.handler = batcher.plain
+                elif type(request.reply_options) is Reply:  # the dialect has answered
+                    self.frontend.send_reply(call, call.outgoing(request.reply_options))
+                    continue
                 else:
                     call.handler, call.request = batcher.handler, request
                 call.handler.prepare(call)

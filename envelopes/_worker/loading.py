@@ -66,6 +66,7 @@ def load_model(context: Any, handler: Any, takes_rows: bool) -> Model:
         batch_size=properties.get("batch_size") or 1,
         takes_parameters=takes_rows or takes_parameters(handler.predict),
         chat_prompt=chat_prompt if callable(chat_prompt := getattr(handler, "chat_prompt", None)) else None,
+        encoder=getattr(handler, "_envelopes_tokens", None),
     )
 
 

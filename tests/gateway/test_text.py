@@ -1,10 +1,12 @@
 """The text routes and tensor streams, through their real clients, under each engine."""
 
+import base64
 import gzip
 import json
 import queue
 
 import cohere
+import huggingface_hub
 import numpy as np
 import openai
 import pytest
@@ -97,6 +99,36 @@ def test_coheres_rerank(text_server, client):
     assert [(one.index, one.relevance_score) for one in found.results] == [(1, 1), (2, 0.5)]
     with pytest.raises(cohere.BadRequestError, match="documents must be"):
         rerank(model="reranker", query="a", documents=[])
+
+
+def test_coheres_embed(text_server):
+    embed = cohere.ClientV2("unused", base_url=text_server.url).embed
+    found = embed(model="embedder", texts=["a b", "ø"], input_type="search_query", embedding_types=["float", "base64"])
+    expected = Embedder.vectors([b"a b", "ø".encode()])
+    np.testing.assert_allclose(found.embeddings.float_, expected, rtol=1e-6)
+    assert base64.b64decode(found.embeddings.base64[1]) == expected[1].tobytes()
+    assert (found.texts, found.meta.billed_units.input_tokens) == (["a b", "ø"], 3)
+    with pytest.raises(cohere.BadRequestError, match="int8"):
+        embed(model="embedder", texts=["a"], input_type="clustering", embedding_types=["int8"])
+
+
+@pytest.mark.parametrize("path", ["", "/embed", "/tei/embedder"])
+def test_teis_embed_through_the_hubs_client(text_server, path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    client = huggingface_hub.InferenceClient(text_server.url + path, token="unused")
+    found = client.feature_extraction("a b", normalize=True, truncate=True, truncation_direction="right")
+    np.testing.assert_allclose(found, Embedder.vectors([b"a b"]), rtol=1e-6)
+
+
+def test_teis_info_is_of_the_model_that_is_named(text_server):
+    def info(path):
+        return requests.get(text_server.url + path, timeout=30).json()
+
+    assert "['embedder', 'reranker']" in info("/info")["error"]
+    assert [*info("/tei/reranker/info")["model_type"]] == ["reranker"]
+    found = info("/info?model=embedder")
+    assert (found["model_id"], found["model_type"]) == ("embedder", {"embedding": {"pooling": None}})
+    assert post(text_server, "/tei/embedder/embed", json={"inputs": "a", "model": "reranker"}).status_code == 400
 
 
 def test_a_request_that_names_no_model_gets_the_only_one_that_fits(text_server):

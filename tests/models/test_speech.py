@@ -20,6 +20,7 @@ from support.wire import form
 from envelopes import RequestError
 from envelopes.packed import _huggingface
 from envelopes.packed._huggingface import recordings
+from envelopes.packed._model import PackedModel
 
 
 def recording(file):
@@ -202,6 +203,14 @@ def test_a_ctc_models_words_have_the_pipelines_times(ctc):
     assert len(found["segments"]) > 2
 
 
+def test_a_ctc_model_pauses_between_windows(ctc, monkeypatch):
+    handler, pauses = served(ctc, "speech-to-text-ctc"), []
+    monkeypatch.setattr(PackedModel, "_pause", pauses.append)
+    for seconds, count in [(3, 0), (70, 2)]:
+        handler.infer({"audio": [encoded(tone(16000, seconds), 16000)]})
+        assert len(pauses) == count
+
+
 def test_a_language_model_is_refused_but_the_last_releases_archive_loads(ctc):
     for path in ctc.glob("*processor_config.json"):
         path.write_text(path.read_text().replace('"Wav2Vec2Processor"', '"Wav2Vec2ProcessorWithLM"'))
@@ -253,8 +262,16 @@ def test_whisper_follows_its_saved_settings(whisper, tmp_path):
     assert texts_of(found["text"]) == [whisper.directly(start, **settings)]
 
 
-def test_whispers_times_are_the_pipelines_past_30_seconds(whisper):
-    file = encoded(whisper.story, 16000, subtype="FLOAT")
+def test_whispers_times_are_the_pipelines_past_30_seconds_though_others_pass(whisper, monkeypatch):
+    file, start, passed = encoded(whisper.story, 16000, subtype="FLOAT"), whisper.story[:32000], []
+
+    def pause(task):
+        parameters = {"envelopes.timestamps": "word"} if passed else {}
+        passed.extend(
+            task.predict({"audio": np.array([encoded(start, 16000, subtype="FLOAT")], object)}, parameters)["text"]
+        )
+
+    monkeypatch.setattr(PackedModel, "_pause", pause)
     reply = transcription(whisper.handler, file, response_format="verbose_json", timestamp_granularities="word")
     found = TranscriptionVerbose.model_validate(reply.json())
     pipeline = transformers.pipeline("automatic-speech-recognition", str(whisper.folder))
@@ -265,6 +282,7 @@ def test_whispers_times_are_the_pipelines_past_30_seconds(whisper):
     times = [one["timestamp"] for one in expected["chunks"]]
     np.testing.assert_allclose([(one.start, one.end) for one in found.words], times, atol=0.02)
     assert "".join(one.text for one in found.segments).strip() == found.text == whisper.transcribed(whisper.story)
+    assert (passed[0], len(passed)) == (whisper.directly(start), 2)
     assert "last word" in found.text
     assert found.segments[-1].end > 35 > found.segments[-1].seek / 100 > 20
     assert all(-1 < one.avg_logprob < 0 and one.no_speech_prob < 0.3 for one in found.segments)

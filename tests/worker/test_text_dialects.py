@@ -15,6 +15,8 @@ from envelopes import TensorHandler
 from envelopes.testing import LocalModel, message
 
 HELLO = [{"role": "user", "content": "hello"}]
+IMAGE = "data:image/png;base64,AQI="
+TEXT_PART, IMAGE_PART = {"type": "text", "text": "a"}, {"type": "image_url", "image_url": {"url": IMAGE}}
 
 
 def asking(dialect, **body):
@@ -63,6 +65,23 @@ def test_openai_and_v2_callers_share_a_call_and_each_has_its_own_usage():
         (Embedder, "openai-embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         (Embedder, "openai-embeddings", {"input": "a", "input_type": "query"}, "'input_type' is not supported"),
         (Embedder, "openai-embeddings", {"input": "a", "prompt_name": "q"}, "takes no parameters"),
+        (Embedder, "openai-embeddings", {"input": "a", "modality": "image"}, "data URI"),
+        (Embedder, "tei-embed", {"inputs": [[101, 102]]}, "token ids"),
+        (Embedder, "tei-embed", {"inputs": "a", "truncation_direction": "Left"}, "truncation_direction"),
+        (Embedder, "tei-embed", {"inputs": "a", "encoding_format": "base64"}, "encoding_format"),
+        (Embedder, "tei-tokenize", {"inputs": "a"}, "packed embedder"),
+        (Generator, "tei-info", {}, "an embedder"),
+        (Embedder, "cohere-embed", {"texts": []}, "one of the fields"),
+        (Embedder, "cohere-embed", {"texts": ["a"], "images": ["b"]}, "one of the fields"),
+        (Embedder, "cohere-embed", {"inputs": list(range(5000))}, "one of the fields"),
+        (Embedder, "cohere-embed", {"inputs": [{"content": [TEXT_PART] * 2}]}, "one text or one image"),
+        (Embedder, "cohere-embed", {"inputs": [{"content": [TEXT_PART]}, {"content": [IMAGE_PART]}]}, "both"),
+        (Embedder, "cohere-embed", {"images": [IMAGE]}, "takes 'image'"),
+        (Embedder, "cohere-embed", {"images": [IMAGE + "é"]}, "images[0] is not valid base64"),
+        (Embedder, "cohere-embed", {"texts": ["a"], "input_type": "image"}, "input_type must be"),
+        (Embedder, "cohere-embed", {"texts": ["a"], "embedding_types": ["float", "int8"]}, "not 'int8'"),
+        (Embedder, "cohere-embed", {"texts": ["a"], "truncate": "START"}, "takes no parameters"),
+        (Embedder, "cohere-embed", {"texts": ["a"], "max_tokens": 3}, "max_tokens"),
         (Embedder, "openai-chat", {"messages": HELLO}, "gives 'generated_text'"),
         (Reranker, "cohere-rerank", {"query": "q", "documents": []}, "one or more"),
         (Reranker, "cohere-rerank", {"query": "q", "documents": [{"title": "t"}]}, "documents[0]"),
@@ -104,6 +123,40 @@ def test_errors_have_the_shape_of_the_callers_protocol():
     assert shape("cohere-rerank") == {"message": str}
     assert shape("tei-rerank") == {"error": str, "error_type": str}
     assert shape("generate") == {"error": str}
+
+
+@pytest.mark.parametrize(
+    ("asked", "vector"),
+    [({}, [0.6, 0, 0.8]), ({"dimensions": 2}, [1, 0]), ({"normalize": False, "dimensions": 2}, [3, 0])],
+)
+def test_teis_embeddings_have_length_1_unless_told(asked, vector):
+    handler = predicting(lambda *_: {"embedding": np.float32([[3, 0, 4], [0, 0, 0]])})
+    np.testing.assert_allclose(ask(handler, "tei-embed", inputs=["a", ""], **asked).json(), [vector, [0] * len(vector)])
+
+
+def test_coheres_bits_are_signs_with_the_first_highest():
+    handler = predicting(lambda *_: {"embedding": np.float32([[1, -1, 0, 0, 0, 0, 0, 2, *[-3] * 7, 3]])})
+    found = ask(handler, "cohere-embed", texts=["a"], embedding_types=["binary", "ubinary"])
+    assert found.json()["embeddings"] == {"binary": [[1, -127]], "ubinary": [[129, 1]]}
+
+
+@pytest.mark.parametrize(
+    ("dialect", "body"),
+    [
+        ("cohere-embed", {"images": [IMAGE], "input_type": "image", "truncate": "END"}),
+        ("cohere-embed", {"inputs": [{"content": [IMAGE_PART]}], "input_type": "search_document"}),
+        ("openai-embeddings", {"input": IMAGE}),
+    ],
+)
+def test_a_picture_reaches_the_model_as_its_file(dialect, body):
+    class Bytes(TensorHandler):
+        schema = schema(["image"], embedding="FP32")
+
+        def predict(self, inputs):
+            return {"embedding": np.float32([list(file) for file in inputs["image"]])}
+
+    found = ask(Bytes, dialect, **body).json()
+    assert (found["data"][0]["embedding"] if "data" in found else found["embeddings"]["float"][0]) == [1, 2]
 
 
 def test_rerank():

@@ -12,6 +12,8 @@ import numpy as np
 
 from envelopes._protocols.model import Model
 from envelopes._protocols.streams import EVENT_STREAM, event
+from envelopes._protocols.text.fields import Fields
+from envelopes._protocols.text.names import takes_just
 from envelopes._tensors.datatypes import Array, bytes_array
 from envelopes._tensors.errors import RequestError, ResultError, quote
 from envelopes._tensors.json_writer import write_json
@@ -111,14 +113,27 @@ def text_request(
     for name, elements in inputs.items():
         spec = model.takes.by_name.get(name)
         shape = (len(elements), 1) if spec and spec.shape[1:] == (1,) else (len(elements),)
-        tensors[name] = trusted_tensor(name, bytes_array(list(elements), shape), "BYTES", is_text=name != "audio")
+        tensors[name] = trusted_tensor(
+            name, bytes_array(list(elements), shape), "BYTES", is_text=name.startswith("text")
+        )
     return Request(tensors, given or NO_PARAMETERS, answer)
+
+
+def truncation(fields: Fields, model: Model) -> dict[str, Any]:
+    """TEI's options, as parameters. Its clients send them by habit, so a model that takes none is spared those."""
+    truncate, side = fields.switch("truncate"), fields.take("truncation_direction")
+    if side not in (None, "right", "Right", "left", "Left"):
+        raise RequestError(f"truncation_direction must be left or right, not {quote(side)}")
+    side = side and side.lower()
+    if model.takes_parameters:
+        return {"truncate": truncate, "truncation_direction": side}
+    return {"truncation_direction": None if side == "right" else side}
 
 
 def check_fit(inputs: Sequence[str], output: str, model: Model) -> None:
     """A tensor handler without a schema gets the benefit of the doubt."""
     takes, gives = model.takes, model.gives
-    if (not takes.specs or takes.by_name.keys() == {*inputs}) and (not gives.specs or output in gives.by_name):
+    if (not takes.specs or takes_just(takes, inputs)) and (not gives.specs or output in gives.by_name):
         if not model.takes_rows or (takes.specs and gives.specs and len(inputs) == 1):
             return
     kind = "a tensor handler that" if model.takes_rows and len(inputs) > 1 else "a model whose schema"

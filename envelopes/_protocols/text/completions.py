@@ -1,4 +1,4 @@
-"""OpenAI's completions and chat completions."""
+"""OpenAI's completions and chat completions, and v2's generate extension as Triton and KServe answer it."""
 
 from __future__ import annotations
 
@@ -51,6 +51,23 @@ def parse_chat(message: Message, model: Model) -> Request:
     if model.takes_parameters:
         parameters["add_special_tokens"] = False  # the template has put them in
     return text_request({"text": prompts}, parameters, answer, model)
+
+
+def parse_generate(message: Message, model: Model, is_streamed: bool) -> Request:
+    """A parameter may stand in `parameters` or beside it."""
+    fields = Fields.of(message, model)
+    text, own_id = fields.string("text_input", required=True), fields.string("id")
+    nested = fields.take("parameters")
+    parameters = {} if nested is None else Fields(nested, "parameters.").take_all()
+    for name, value in fields.take_all().items():
+        if parameters.setdefault(name, value) != value:
+            raise RequestError(f"parameter {quote(name)} is given twice, with different values")
+    # Triton's LLM backends want to be told what the route has said already.
+    if parameters.pop("stream", False) not in (False, is_streamed):
+        raise RequestError("parameter 'stream' is not supported on this route; for a stream, call generate_stream")
+    head = {"model_name": model.name, "model_version": model.version}
+    answer = _Generated({"id": own_id, **head} if own_id else head, is_streamed)
+    return text_request({"text": encoded([text], "text_input", model)}, parameters, answer, model)
 
 
 def _parameters(fields: Fields) -> dict[str, Any]:
@@ -160,6 +177,25 @@ class _Chat(_Generation):
     def delta(self, text: str) -> dict[str, Any]:
         is_first, self._has_named_role = not self._has_named_role, True
         return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text} if text else {}}
+
+
+class _Generated(StreamableAnswer):
+    output = "generated_text"
+
+    def __init__(self, head: dict[str, str], is_streamed: bool) -> None:
+        super().__init__(1, is_streamed)
+        self._head = head
+        self._has_spoken = False
+
+    def document(self, outputs: Mapping[str, Tensor]) -> Any:
+        return {**self._head, "text_output": self.texts(outputs)[0]}
+
+    def events(self, row: int, text: str) -> list[Any]:
+        self._has_spoken = True
+        return [{**self._head, "text_output": text}]
+
+    def last_events(self, notes: Mapping[str, Tensor]) -> list[Any]:
+        return [] if self._has_spoken else self.events(0, "")
 
 
 def _choice(row: int, content: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:

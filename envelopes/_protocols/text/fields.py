@@ -55,10 +55,11 @@ class Fields:
         fits = type(value) is int and (low is None or value >= low)
         return self._checked(name, value, fits, "a whole number" + ("" if low is None else f", {low} or more"))
 
-    def choice(self, name: str, *choices: str) -> Any:
-        """The first is the default."""
+    def choice(self, name: str, *choices: str, default: str | None = "") -> Any:
+        """The first is the default, unless another is given."""
         value = self.take(name)
-        return self._checked(name, value, value in choices, f"{' or '.join(map(repr, choices))} here") or choices[0]
+        self._checked(name, value, value in choices, f"{' or '.join(map(repr, choices))} here")
+        return value or (choices[0] if default == "" else default)
 
     def strings(self, name: str, required: bool = False) -> Any:
         """A list, though one string may be sent bare."""

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from envelopes._schema.schema import Schema
+from envelopes._schema.schema import Schema, signatures
+from envelopes._schema.signature import Signature
 from envelopes._tensors.messages import Reply
 
 GENERATE = "generate"
@@ -14,39 +17,51 @@ OPENAI_COMPLETIONS = "openai-completions"
 OPENAI_CHAT = "openai-chat"
 OPENAI_TRANSCRIPTIONS = "openai-transcriptions"
 COHERE_RERANK = "cohere-rerank"
+COHERE_EMBED = "cohere-embed"
 TEI_RERANK = "tei-rerank"
+TEI_EMBED = "tei-embed"
+TEI_TOKENIZE = "tei-tokenize"
+TEI_INFO = "tei-info"
 
-# For the routes whose path names no model: the inputs that a model must take, and the output that it must give.
-TENSORS = {
-    OPENAI_EMBEDDINGS: (("text",), "embedding"),
-    OPENAI_COMPLETIONS: (("text",), "generated_text"),
-    OPENAI_CHAT: (("text",), "generated_text"),
-    OPENAI_TRANSCRIPTIONS: (("audio",), "text"),
-    COHERE_RERANK: (("text", "text_pair"), "score"),
-    TEI_RERANK: (("text", "text_pair"), "score"),
+# For the routes whose path names no model: the inputs that a model may take, each with the output that it must give.
+_EMBEDS, _RERANKS, _GENERATES = (
+    {("text",): "embedding"},
+    {("text", "text_pair"): "score"},
+    {("text",): "generated_text"},
+)
+TENSORS: dict[str, Mapping[Any, str]] = {
+    **dict.fromkeys((OPENAI_EMBEDDINGS, COHERE_EMBED), {**_EMBEDS, ("image",): "embedding"}),
+    **dict.fromkeys((OPENAI_COMPLETIONS, OPENAI_CHAT), _GENERATES),
+    **dict.fromkeys((COHERE_RERANK, TEI_RERANK), _RERANKS),
+    **dict.fromkeys((TEI_TOKENIZE, TEI_INFO), {**_EMBEDS, **_RERANKS}),
+    TEI_EMBED: _EMBEDS,
+    OPENAI_TRANSCRIPTIONS: {("audio",): "text"},
 }
 
-_OPENAI = (OPENAI_EMBEDDINGS, OPENAI_COMPLETIONS, OPENAI_CHAT, OPENAI_TRANSCRIPTIONS)
 _OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found"}
 _TEI_TYPES = {429: "Overloaded", 503: "Overloaded"}
 
 
 def fits(schema: Schema, dialect: str) -> bool:
-    inputs, output = TENSORS[dialect]
-    return {spec.name for spec in schema.inputs} == {*inputs} and any(spec.name == output for spec in schema.outputs)
+    takes, gives = signatures(schema)
+    return any(takes_just(takes, inputs) and output in gives.by_name for inputs, output in TENSORS[dialect].items())
+
+
+def takes_just(takes: Signature, inputs: Sequence[str]) -> bool:
+    return takes.by_name.keys() <= {*inputs} <= {spec.name for spec in (*takes.specs, *takes.optional)}
 
 
 def in_protocol(error: Reply, dialect: str) -> Reply:
     """`error`, which is `{"error": message}`, as the callers of `dialect` expect it."""
-    if dialect not in (*_OPENAI, COHERE_RERANK, TEI_RERANK):
+    if dialect not in TENSORS:
         return error
     said = error.json()
     message = said.get("error", said.get("message"))  # TorchServe's own errors have the latter
     is_callers_fault = error.status < 500
     document: object
-    if dialect == COHERE_RERANK:
+    if dialect.startswith("cohere"):
         document = {"message": message}
-    elif dialect == TEI_RERANK:
+    elif dialect.startswith("tei"):
         kind = _TEI_TYPES.get(error.status, "Validation" if is_callers_fault else "Backend")
         document = {"error": message, "error_type": kind}
     else:

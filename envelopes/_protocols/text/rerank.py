@@ -9,7 +9,7 @@ import numpy as np
 
 from envelopes._protocols.model import Model
 from envelopes._protocols.notes import PROMPT_TOKENS
-from envelopes._protocols.text.answers import TextAnswer, encoded, text_request, total
+from envelopes._protocols.text.answers import TextAnswer, encoded, text_request, total, truncation
 from envelopes._protocols.text.fields import Fields
 from envelopes._tensors.errors import LimitError, RequestError, ResultError, quote
 from envelopes._tensors.json_reader import detached
@@ -40,17 +40,6 @@ def parse_tei(message: Message, model: Model) -> Request:
     parameters = truncation(fields, model)
     fields.refuse_the_rest(harmless=("model",))
     return _request(query, parameters, answer, model)
-
-
-def truncation(fields: Fields, model: Model) -> dict[str, Any]:
-    """TEI's options, as parameters. Its clients send them by habit, so a model that takes none is spared those."""
-    truncate, side = fields.switch("truncate"), fields.take("truncation_direction")
-    if side not in (None, "right", "Right", "left", "Left"):
-        raise RequestError(f"truncation_direction must be left or right, not {quote(side)}")
-    side = side and side.lower()
-    if model.takes_parameters:
-        return {"truncate": truncate, "truncation_direction": side}
-    return {"truncation_direction": None if side == "right" else side}
 
 
 def _texts(sent: Any, name: str) -> list[str]:

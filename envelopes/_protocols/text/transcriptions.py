@@ -9,13 +9,13 @@ from typing import Any
 
 from envelopes._protocols.forms import Form, field_text, typed
 from envelopes._protocols.model import Model
+from envelopes._protocols.notes import TIMESTAMPS, TRANSCRIPT
 from envelopes._protocols.text.answers import StreamableAnswer, text_request
 from envelopes._protocols.text.fields import Fields
 from envelopes._tensors.errors import RequestError, ResultError, quote
 from envelopes._tensors.messages import Message, Reply, Request
 from envelopes._tensors.tensor import Tensor
 
-TIMESTAMPS, TRANSCRIPT = "envelopes.timestamps", "envelopes.transcript"
 _NOT_TEXT = ("temperature", "stream")
 _GRANULARITIES = ("timestamp_granularities[]", "timestamp_granularities")
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Mapping
 from urllib.parse import quote
 
 from envelopes._protocols.streams import EVENT_STREAM
 from envelopes._protocols.text import names as dialects
-from envelopes._schema.made_up import TEXT
+from envelopes._protocols.text.embeddings import FORMATS, INPUT_TYPES
+from envelopes._schema.made_up import GREY_PICTURE, TEXT
 from envelopes._schema.schema import Schema
 from envelopes._server.openapi.parts import (
     BOOLEAN,
@@ -25,6 +27,9 @@ from envelopes._server.openapi.parts import (
 _QUESTION = "How is the weather?"
 _COUNT = {**INTEGER, "minimum": 1}
 _TEXTS = {"anyOf": [STRING, array(STRING, minItems=1)]}
+_PICTURE = f"data:image/png;base64,{base64.b64encode(GREY_PICTURE).decode()}"
+_VECTORS = array(array(NUMBER))
+_CUTTING = {"truncate": BOOLEAN, "truncation_direction": {"enum": ["right", "left"]}}
 _EVENTS = content({}, media_type=EVENT_STREAM)
 _SAMPLING = {
     "max_tokens": _COUNT,
@@ -43,9 +48,13 @@ def text_paths(schemas: Mapping[str, Schema]) -> Json:
 
     paths: Json = {}
     if names := fitting(dialects.OPENAI_EMBEDDINGS):
-        paths["/v1/embeddings"] = _embeddings(names)
+        of_text = fitting(dialects.TEI_EMBED)
+        names, text = [*of_text, *(name for name in names if name not in of_text)], TEXT if of_text else _PICTURE
+        paths |= {"/v1/embeddings": _embeddings(names, text), "/v2/embed": _coheres_embed(names, text)}
+    if names := fitting(dialects.TEI_EMBED):
+        paths["/embed"] = _teis_embed(names)
     if names := fitting(dialects.COHERE_RERANK):
-        paths |= {"/v1/rerank": _rerank(names), "/v2/rerank": _rerank(names)}
+        paths |= {"/v1/rerank": _rerank(names), "/v2/rerank": _rerank(names), "/rerank": _teis_rerank(names)}
     if names := fitting(dialects.OPENAI_COMPLETIONS):
         paths |= {"/v1/completions": _completions(names), "/v1/chat/completions": _chat(names)}
         for name in names:
@@ -55,12 +64,43 @@ def text_paths(schemas: Mapping[str, Schema]) -> Json:
     return paths
 
 
-def _embeddings(names: list[str]) -> Json:
+def _embeddings(names: list[str], text: str) -> Json:
     fields = {"model": {"enum": names}, "input": _TEXTS}
-    takes = record(fields, encoding_format={"enum": ["float", "base64"]}, dimensions=_COUNT)
+    takes = record(
+        fields, encoding_format={"enum": ["float", "base64"]}, dimensions=_COUNT, modality={"enum": ["text", "image"]}
+    )
     embedding = record({"index": INTEGER, "embedding": {"anyOf": [array(NUMBER), STRING]}})
     gives = record({"model": STRING, "data": array(embedding), "usage": {"type": "object"}})
-    return operation(names, "OpenAI's embeddings", content(gives), content(takes, {"model": names[0], "input": [TEXT]}))
+    return operation(names, "OpenAI's embeddings", content(gives), content(takes, {"model": names[0], "input": [text]}))
+
+
+def _coheres_embed(names: list[str], text: str) -> Json:
+    takes = record(
+        {"model": {"enum": names}},
+        **dict.fromkeys(("texts", "images"), array(STRING)),
+        **dict.fromkeys(("output_dimension", "max_tokens"), _COUNT),
+        input_type={"enum": list(INPUT_TYPES)},
+        embedding_types=array({"enum": list(FORMATS)}),
+        truncate={"enum": ["END", "START", "NONE"]},
+    )
+    gives = record({"id": STRING, "embeddings": record({}, float=_VECTORS)})
+    example = {"model": names[0], "texts" if text == TEXT else "images": [text]}
+    return operation(names, "Cohere's embed", content(gives), content(takes, example))
+
+
+def _teis_embed(names: list[str]) -> Json:
+    takes = record(
+        {"inputs": _TEXTS}, model={"enum": names}, normalize=BOOLEAN, dimensions=_COUNT, prompt_name=STRING, **_CUTTING
+    )
+    return operation(names, "TEI's embed", content(_VECTORS), content(takes, {"model": names[0], "inputs": [TEXT]}))
+
+
+def _teis_rerank(names: list[str]) -> Json:
+    fields = {"query": STRING, "texts": array(STRING, minItems=1)}
+    takes = record(fields, model={"enum": names}, raw_scores=BOOLEAN, return_text=BOOLEAN, **_CUTTING)
+    gives = array(record({"index": INTEGER, "score": NUMBER}))
+    example = {"model": names[0], "query": _QUESTION, "texts": ["Cats purr.", TEXT]}
+    return operation(names, "TEI's rerank", content(gives), content(takes, example))
 
 
 def _rerank(names: list[str]) -> Json:
@@ -97,6 +137,9 @@ def _generate(name: str) -> Json:
 
 
 def _transcriptions(names: list[str]) -> Json:
-    form = record({"model": {"enum": names}, "file": FILE}, language={**STRING, "examples": [""]})
+    formats = {"enum": ["json", "verbose_json", "text", "srt", "vtt"]}
+    form = record(
+        {"model": {"enum": names}, "file": FILE}, language={**STRING, "examples": [""]}, response_format=formats
+    )
     takes = content(form, media_type="multipart/form-data")
     return operation(names, "OpenAI's transcriptions", content(record({"text": STRING})), takes)

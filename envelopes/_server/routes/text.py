@@ -12,14 +12,15 @@ from envelopes._engine.errors import Refusal
 from envelopes._engine.row_fields import fields_of
 from envelopes._protocols.call import Call
 from envelopes._protocols.text import names
+from envelopes._schema.schema import Schema
 from envelopes._server.data_plane import DataPlane
-from envelopes._server.http.request import HttpRequest
+from envelopes._server.http.request import HttpRequest, query_of
 from envelopes._server.http.routing import GET, POST, Route, document, plain_error, read_call
 from envelopes._server.observe.record import RequestRecord
 from envelopes._tensors.compression import decompressed
 from envelopes._tensors.errors import LimitError, quote
 from envelopes._tensors.json_reader import read_json
-from envelopes._tensors.messages import Body, Reply
+from envelopes._tensors.messages import JSON, Body, Reply
 
 _STARTED = int(time.time())
 _MOST_JSON_BYTES = 16 << 20  # the gateway has to parse it to find the model, while every other request waits
@@ -32,13 +33,32 @@ async def generate(
     return await _infer(plane, record, name, version, call)
 
 
-async def named_in_body(dialect: str, plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Outcome:
-    call = await read_call(plane, request, record, "", "", dialect)
-    name = _model_field(call, request.headers.get("content-encoding"), plane.max_bytes)
-    if name is not None and type(name) is not str:
+async def named_in_body(
+    dialect: str, plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str = ""
+) -> Outcome:
+    call = await read_call(plane, request, record, name, "", dialect)
+    sent = _model_field(call, request.headers.get("content-encoding"), plane.max_bytes)
+    if sent is not None and type(sent) is not str:
         raise Refusal(400, "model must be a string")
+    if name and sent and sent != name:
+        raise Refusal(400, f"the path names the model {quote(name)}, and the body {quote(sent)}")
+    return await _infer_by_name(plane, record, name or sent or dict(query_of(request)).get("model"), call)
+
+
+async def info(plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str = "") -> Outcome:
+    """The worker knows the model, and the server how it is run."""
+    call = Call(record.id, {"content-type": JSON}, JSON, [b"{}"], 2)
+    call.dialect = names.TEI_INFO
+    reply = await _infer_by_name(plane, record, name or dict(query_of(request)).get("model"), call)
+    if not isinstance(reply, Reply) or reply.status != 200 or record.servable is None:
+        return reply
+    queue_size, workers = record.servable.settings.queue_size, len(record.servable.workers)
+    return document({**reply.json(), "max_concurrent_requests": queue_size, "tokenization_workers": workers})
+
+
+async def _infer_by_name(plane: DataPlane, record: RequestRecord, name: str | None, call: Call) -> Outcome:
     try:
-        return await _infer(plane, record, name or await _only_fitting_model(plane, dialect), "", call)
+        return await _infer(plane, record, name or await _only_fitting_model(plane, call.dialect), "", call)
     except Refusal as refusal:
         if refusal.status != 404:
             raise
@@ -99,7 +119,7 @@ def _json_text(body: bytearray, encoding: str | None, limit: int) -> Body:
 
 async def _only_fitting_model(plane: DataPlane, dialect: str) -> str:
     """TEI's requests never name a model, and it is optional in some others."""
-    fitting = []
+    fitting: dict[str, Schema] = {}
     for name in plane.catalogue.names():
         servable = plane.catalogue.lookup(name)
         if servable is None or servable.is_switched_off:
@@ -113,13 +133,16 @@ async def _only_fitting_model(plane: DataPlane, dialect: str) -> str:
             )
         schema = packed if packed and not servable.is_ready else await plane.engine.schema(servable)
         if names.fits(schema, dialect):
-            fitting.append(name)
+            fitting[name] = schema
     if not fitting:
-        inputs, output = names.TENSORS[dialect]
+        inputs, output = next(iter(names.TENSORS[dialect].items()))
         raise Refusal(404, f"the field model is missing, and no model takes {' and '.join(inputs)} and gives {output}")
-    if len(fitting) > 1:
-        raise Refusal(400, f"name one of the models {quote(fitting)} in the field model")
-    return fitting[0]
+    # A request that names no model is for a text embedder, if there is one beside those of pictures.
+    of_text = [name for name, schema in fitting.items() if [spec.name for spec in schema.inputs] != ["image"]]
+    if len(likely := of_text or list(fitting)) > 1:
+        where = "the field model" + ", or put /tei/NAME before the path" * dialect.startswith("tei")
+        raise Refusal(400, f"name one of the models {quote(likely)} in {where}")
+    return likely[0]
 
 
 def _error_form(dialect: str, refusal: Refusal) -> Reply:
@@ -131,6 +154,7 @@ def _route(pattern: str, dialect: str) -> Route:
 
 
 _OPENAI = "(?:/openai)?/v1"
+_TEI = "(?:/tei/(?P<name>[^/]+))?"  # its clients name no model, but take any base URL
 _OPENAI_ERROR = partial(_error_form, names.OPENAI_CHAT)
 
 ROUTES = (
@@ -146,7 +170,11 @@ ROUTES = (
     _route(_OPENAI + "/chat/completions", names.OPENAI_CHAT),
     _route(_OPENAI + "/audio/transcriptions", names.OPENAI_TRANSCRIPTIONS),
     _route(_OPENAI + "/rerank|/v2/rerank", names.COHERE_RERANK),
-    _route("/rerank", names.TEI_RERANK),
+    _route("/v2/embed", names.COHERE_EMBED),
+    _route(_TEI + "/rerank", names.TEI_RERANK),
+    _route(_TEI + "(?:/embed)?", names.TEI_EMBED),  # huggingface_hub's client posts to the base URL itself
+    _route(_TEI + "/tokenize", names.TEI_TOKENIZE),
+    Route(GET, _TEI + "/info", info, names.TEI_INFO, partial(_error_form, names.TEI_INFO)),
     Route(POST, _OPENAI + "/(?P<path>responses|audio/(?:translations|speech))", unserved, error_form=_OPENAI_ERROR),
     Route(GET, _OPENAI + "/models", model_list, error_form=_OPENAI_ERROR),
     Route(GET, "/openai/v1/models/(?P<name>[^/]+)", one_model, error_form=_OPENAI_ERROR),

@@ -57,7 +57,7 @@ _NUMBERS = {"repetition_penalty": (0.01, 100), "length_penalty": (-10, 10)}
 _COUNTS = {"num_beams": (1, 16), "no_repeat_ngram_size": (0, 100), "min_length": (0, 2**31)}
 PARAMETER_NAMES = (*_SAMPLING, "top_k", "do_sample", "seed", *_NUMBERS, *_COUNTS, "min_new_tokens")
 
-_one_at_a_time = threading.Lock()
+_one_at_a_time = threading.RLock()  # a short recording is heard within a long one's pause
 
 
 def followed(task: Task, known: Known) -> Any:
@@ -95,8 +95,8 @@ def seed_of(parameters: TaskParameters) -> int | None:
 
 
 @contextmanager
-def seeded(seed: int | None) -> Iterator[None]:
+def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """transformers draws from torch's one generator, which forked workers inherit, and which threads would share."""
-    with _one_at_a_time, torch.random.fork_rng(devices=[]), torch.inference_mode():
+    with _one_at_a_time, torch.random.fork_rng([device] if device.type == "cuda" else []), torch.inference_mode():
         torch.manual_seed(secrets.randbits(63) if seed is None else seed)
         yield

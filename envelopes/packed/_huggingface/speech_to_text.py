@@ -5,12 +5,15 @@ from __future__ import annotations
 import json
 import zlib
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 
-from envelopes._protocols.text.transcriptions import TIMESTAMPS, TRANSCRIPT
+from envelopes._protocols.notes import TIMESTAMPS, TRANSCRIPT
 from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import RequestError, quote
 from envelopes.packed._huggingface import generation_settings
@@ -41,7 +44,7 @@ class _Transcriber(Task):
 
     def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
         timestamps, texts, notes = parameters.text(TIMESTAMPS, 10), [], []
-        for index, element in enumerate(inputs["audio"]):
+        for ((index, element),) in self.in_slices(list(enumerate(inputs["audio"])), 1):
             recording = self._recording(f"input 'audio': element {index}", element, self._extractor.sampling_rate)
             text, details = self.transcribe(recording, parameters, timestamps)
             texts.append(text.strip())
@@ -71,6 +74,15 @@ class CtcTranscriber(_Transcriber):
         self._pipeline: Any = transformers.AutomaticSpeechRecognitionPipeline(
             self.model, feature_extractor=self._extractor, tokenizer=self._tokenizer, device=self.device
         )
+        hear = self._pipeline.forward
+
+        def hear_and_pause(window: dict[str, Any], **arguments: Any) -> Any:
+            heard = hear(window, **arguments)
+            if not heard["is_last"]:
+                self._pause()
+            return heard
+
+        self._pipeline.forward = hear_and_pause
 
     def transcribe(
         self, recording: Recording, parameters: TaskParameters, timestamps: str | None
@@ -82,9 +94,8 @@ class CtcTranscriber(_Transcriber):
             return self._pipeline(recording.samples, **arguments)["text"], details
         found = self._pipeline(recording.samples, return_timestamps="word", **arguments)
         words = _words(found["chunks"], recording)
-        return found["text"], details | {"segments": _grouped(words)} | (
-            {"words": words} if timestamps == "word" else {}
-        )
+        details["segments"] = _grouped(words)
+        return found["text"], details | ({"words": words} if timestamps == "word" else {})
 
 
 def _words(chunks: list[dict[str, Any]], recording: Recording) -> list[dict[str, Any]]:
@@ -133,15 +144,23 @@ class WhisperTranscriber(_Transcriber):
             **whole,
         ).to(self.device, self.model.dtype)
         arguments = {**features, **self._arguments(parameters)}
-        with generation_settings.seeded(generation_settings.seed_of(parameters)):
+        with generation_settings.seeded(generation_settings.seed_of(parameters), self.device):
             if timestamps:
                 return self._timed(recording, arguments, timestamps == "word")
-            found = self.model.generate(**arguments, **({"return_timestamps": True} if is_long else {}))
+            if is_long:
+                arguments |= {"return_timestamps": True, "monitor_progress": self._before_window}
+            found = self.model.generate(**arguments)
         ids = found if isinstance(found, torch.Tensor) else found["sequences"]
         return self._tokenizer.decode(ids[0], skip_special_tokens=True), {}
 
+    def _before_window(self, progress: torch.Tensor, aside: Callable[[], Any] = nullcontext) -> None:
+        if progress[0, 0]:  # how much has been heard
+            with aside():
+                self._pause()
+
     def _timed(self, recording: Recording, arguments: dict[str, Any], by_word: bool) -> tuple[str, dict[str, Any]]:
         with _WindowScorer(self.model, self._tokenizer) as scorer:
+            arguments["monitor_progress"] = partial(self._before_window, aside=scorer.aside)
             found = self.model.generate(
                 **arguments, return_timestamps=True, return_segments=True, return_token_timestamps=by_word
             )
@@ -227,6 +246,17 @@ class _WindowScorer:
         del self._model._retrieve_segment
         self._hook.remove()
         self._model.config._attn_implementation = self._attention
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Gives the model back as it was, for other requests."""
+        attention = self._model.config._attn_implementation
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+            self._model.config._attn_implementation = attention
 
     def _keep_heard(self, encoder: Any, inputs: Any, outputs: Any) -> None:
         self._heard = outputs[0][:1]

@@ -169,7 +169,7 @@ class TextGenerator(TextTask):
             return scores - frequency * counts - presence * (counts > 0)
 
         has_beams = (prompt.arguments.get("num_beams") or self._settings.num_beams or 1) > 1
-        with generation_settings.seeded(prompt.seed):
+        with generation_settings.seeded(prompt.seed, self.device):
             ids = torch.tensor([prompt.ids], device=self.device)
             found = self.model.generate(
                 input_ids=ids,
