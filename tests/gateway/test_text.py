@@ -114,7 +114,7 @@ def test_coheres_embed(text_server):
 
 @pytest.mark.parametrize("path", ["", "/embed", "/tei/embedder"])
 def test_teis_embed_through_the_hubs_client(text_server, path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     client = huggingface_hub.InferenceClient(text_server.url + path, token="unused")
     found = client.feature_extraction("a b", normalize=True, truncate=True, truncation_direction="right")
     np.testing.assert_allclose(found, Embedder.vectors([b"a b"]), rtol=1e-6)

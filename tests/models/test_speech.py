@@ -205,7 +205,7 @@ def test_a_ctc_models_words_have_the_pipelines_times(ctc):
 
 def test_a_ctc_model_pauses_between_windows(ctc, monkeypatch):
     handler, pauses = served(ctc, "speech-to-text-ctc"), []
-    monkeypatch.setattr(PackedModel, "_pause", pauses.append)
+    monkeypatch.setattr(PackedModel, "_pause", lambda _: pauses.append(1))
     for seconds, count in [(3, 0), (70, 2)]:
         handler.infer({"audio": [encoded(tone(16000, seconds), 16000)]})
         assert len(pauses) == count

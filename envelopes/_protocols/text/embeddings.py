@@ -23,7 +23,7 @@ from envelopes._tensors.values import is_list
 _UNIT_TOLERANCE = 1e-2  # a vector normalised in BF16 is this far from length 1
 _DATA_URI = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 INPUT_TYPES = ("search_document", "search_query", "classification", "clustering", "image")
-_COHERES_CUTS = {
+_COHERES_CUTS: dict[str, dict[str, Any]] = {
     "END": {"truncate": True, "truncation_direction": "right"},
     "START": {"truncate": True, "truncation_direction": "left"},
     "NONE": {"truncate": False},
@@ -197,6 +197,6 @@ class _CohereEmbeddings(_Embeddings):
 
     def document(self, outputs: Mapping[str, Tensor]) -> Any:
         vectors, tokens = self.vectors(outputs), total(outputs, PROMPT_TOKENS)
-        counts = {} if tokens is None else dict.fromkeys(("billed_units", "tokens"), {"input_tokens": tokens})  # noqa: RUF024
+        counts = {name: {"input_tokens": tokens} for name in ("billed_units", "tokens") if tokens is not None}
         embeddings = {format: FORMATS[format](vectors) for format in self._formats}
         return {**self._head, "embeddings": embeddings, "meta": {"api_version": {"version": "2"}, **counts}}

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from envelopes._schema.schema import Schema, signatures
 from envelopes._schema.signature import Signature
@@ -24,16 +23,15 @@ TEI_TOKENIZE = "tei-tokenize"
 TEI_INFO = "tei-info"
 
 # For the routes whose path names no model: the inputs that a model may take, each with the output that it must give.
-_EMBEDS, _RERANKS, _GENERATES = (
-    {("text",): "embedding"},
-    {("text", "text_pair"): "score"},
-    {("text",): "generated_text"},
-)
-TENSORS: dict[str, Mapping[Any, str]] = {
-    **dict.fromkeys((OPENAI_EMBEDDINGS, COHERE_EMBED), {**_EMBEDS, ("image",): "embedding"}),
+_Tensors = dict[tuple[str, ...], str]
+_EMBEDS: _Tensors = {("text",): "embedding"}
+_RERANKS: _Tensors = {("text", "text_pair"): "score"}
+_GENERATES: _Tensors = {("text",): "generated_text"}
+TENSORS: dict[str, _Tensors] = {
+    **dict.fromkeys((OPENAI_EMBEDDINGS, COHERE_EMBED), _EMBEDS | {("image",): "embedding"}),
     **dict.fromkeys((OPENAI_COMPLETIONS, OPENAI_CHAT), _GENERATES),
     **dict.fromkeys((COHERE_RERANK, TEI_RERANK), _RERANKS),
-    **dict.fromkeys((TEI_TOKENIZE, TEI_INFO), {**_EMBEDS, **_RERANKS}),
+    **dict.fromkeys((TEI_TOKENIZE, TEI_INFO), _EMBEDS | _RERANKS),
     TEI_EMBED: _EMBEDS,
     OPENAI_TRANSCRIPTIONS: {("audio",): "text"},
 }

@@ -61,7 +61,8 @@ class Recording:
         self._seconds, self._sample_count, self._breaks = 0.0, 0, 0
         self._gap_places, self._skipped = [0.0], [0.0]  # where in the sound each gap is, and their sum up to there
         try:
-            self.samples = np.concatenate([part for file in _files(element) for part in self._read(file)] or [[]])
+            parts = [part for file in _files(element) for part in self._read(file)]
+            self.samples = np.concatenate([*parts, np.empty(0, np.float32)])
             if self._seconds < _MIN_SECONDS:
                 raise _Unfit(f"lasts less than {_MIN_SECONDS} seconds")
             if not np.isfinite(self.samples).all():

@@ -71,10 +71,10 @@ class CtcTranscriber(_Transcriber):
         settings = [path.read_bytes() for path in folder.glob("*config.json")]
         if (folder / "alphabet.json").exists() or any(b'ProcessorWithLM"' in one for one in settings):
             self.saved.refuse("a language model for its decoder (pyctcdecode's)")
-        self._pipeline: Any = transformers.AutomaticSpeechRecognitionPipeline(
+        pipeline: Any = transformers.AutomaticSpeechRecognitionPipeline(
             self.model, feature_extractor=self._extractor, tokenizer=self._tokenizer, device=self.device
         )
-        hear = self._pipeline.forward
+        self._pipeline, hear = pipeline, pipeline.forward
 
         def hear_and_pause(window: dict[str, Any], **arguments: Any) -> Any:
             heard = hear(window, **arguments)
@@ -82,7 +82,7 @@ class CtcTranscriber(_Transcriber):
                 self._pause()
             return heard
 
-        self._pipeline.forward = hear_and_pause
+        pipeline.forward = hear_and_pause
 
     def transcribe(
         self, recording: Recording, parameters: TaskParameters, timestamps: str | None
@@ -164,7 +164,7 @@ class WhisperTranscriber(_Transcriber):
             found = self.model.generate(
                 **arguments, return_timestamps=True, return_segments=True, return_token_timestamps=by_word
             )
-        (parts,), segments = found["segments"], []
+        (parts,), segments = found["segments"], list[dict[str, Any]]()
         for part in parts:
             text, span = self._tokenizer.decode(part["tokens"], skip_special_tokens=True), (part["start"], part["end"])
             segments.append(

@@ -226,7 +226,7 @@ class TextTransformer(TextGenerator):
 def _under_our_names(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Triton's vLLM backend takes its parameters in `sampling_parameters`, as an object or as JSON in a string."""
     given = dict(parameters)
-    nested = given.pop("sampling_parameters", None) or {}
+    nested: Any = given.pop("sampling_parameters", None) or {}
     with suppress(TypeError, ValueError, RecursionError):
         nested = json.loads(nested)
     if type(nested) is not dict:
