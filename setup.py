@@ -21,7 +21,7 @@ EXTRAS = {
         "swagger-ui-py>=23.9",
     ],
     "otel": ["opentelemetry-sdk>=1.27", "opentelemetry-exporter-otlp>=1.27"],
-    "huggingface": ["transformers>=4.56", "huggingface-hub", "jinja2", "pillow>=10.1"],
+    "huggingface": ["transformers>=4.56", "huggingface-hub", "jinja2", "pillow>=10.1", "sentencepiece"],
     "speech": ["transformers>=4.56", "av>=12"],
     "parquet": ["pyarrow>=14"],
     "tables": [

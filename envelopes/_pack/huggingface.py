@@ -9,6 +9,7 @@ from typing import Any
 
 from envelopes._pack.errors import PackError
 from envelopes._pack.hub import downloaded
+from envelopes._pack.onnx_repository import add_graph
 from envelopes._pack.sources import ModelSource
 from envelopes._pack.stage import Stage
 
@@ -34,6 +35,7 @@ _TEXT_TASKS = {
 }
 _PICTURE_AND_SOUND_TASKS = {
     r"ForImageClassification(WithTeacher)?$": "image-classification",
+    r"^(CLIP|Siglip)Model$": "text-and-image-embedding",
     r"ForObjectDetection$": "object-detection",
     r"^WhisperForConditionalGeneration$": "speech-to-text-whisper",
     r"ForCTC$": "speech-to-text-ctc",
@@ -51,21 +53,21 @@ def settings_folder(source: ModelSource) -> Path:
     return folder
 
 
-def add_files(source: ModelSource, folder: Path, stage: Stage) -> None:
+def add_files(source: ModelSource, folder: Path, stage: Stage, kind: str) -> dict[str, Any]:
+    """Gives the recipe, or none if `kind` is empty."""
+    details = {"kind": kind} if kind else {}
     for pattern in _WEIGHTS:
         if source.path is None:
             folder = downloaded(source.name, (*_SETTINGS, pattern))
         if any(folder.glob(pattern)):
             break
     else:
-        raise PackError(
-            f"{source.path or source.name} has no model.safetensors or pytorch_model.bin; "
-            "if its weights are an ONNX file, pack a copy of that file"
-        )
+        details = add_graph(source, folder, stage, _read(folder / "config.json"), kind)
     for path in sorted({path for one in (*_SETTINGS, pattern) for path in folder.glob(one) if path.is_file()}):
         # The index of another set of weights would send transformers looking for it.
         if not path.name.endswith(".index.json") or path.match(f"{pattern}.index.json"):
             stage.add(path, path.relative_to(folder).as_posix())
+    return details
 
 
 def recipe(folder: Path) -> dict[str, Any]:
@@ -87,6 +89,9 @@ def _task(folder: Path, config: dict[str, Any]) -> str:
     is_pooled = (folder / "modules.json").exists() and b'Pooling"' in (folder / "modules.json").read_bytes()
     if is_pooled or ((folder / "modules.json").exists() and task != "text-classification"):
         return "sentence-embedding"
+    is_of_pictures = "num_channels" in config and not any(key.endswith("_config") for key in config)
+    if has_processor and is_of_pictures and re.search(r"Model(WithProjection)?$", architecture):
+        return "image-embedding"
     is_whole_encoder_decoder = config.get("is_encoder_decoder") and not architecture.endswith("EncoderModel")
     if task is None or has_processor or (task == "sentence-embedding" and is_whole_encoder_decoder):
         raise _no_handler(architecture)

@@ -84,8 +84,7 @@ def _staged(order: Order, stage: Stage) -> _Staged:
     serialized_file, model_file, details = None, None, {}
     if model and model.kind is Kind.HUGGINGFACE:
         folder = huggingface.settings_folder(model)
-        details = {} if handler else huggingface.recipe(folder)
-        huggingface.add_files(model, folder, stage)
+        details = huggingface.add_files(model, folder, stage, "" if handler else huggingface.recipe(folder)["kind"])
     elif model and model.path:
         # A handler of the user's may read its checkpoint itself, and then needs it as it is.
         unwraps = bool(order.model_class and (model.key or not (handler and handler.path)))

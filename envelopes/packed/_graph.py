@@ -55,6 +55,8 @@ class Graph:
         return True
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        if "token_type_ids" in self.input_names and "token_type_ids" not in inputs:  # transformers' default
+            inputs = {**inputs, "token_type_ids": torch.zeros_like(inputs["input_ids"])}
         results = self.run({name: inputs[name].cpu().numpy() for name in self.input_names})
         return {name: torch.from_numpy(result) for name, result in results.items()}
 

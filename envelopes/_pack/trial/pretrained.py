@@ -38,6 +38,11 @@ def try_out(bench: Workbench) -> Schema:
     if not TASKS[kind].gains_from_sharing:
         bench.settings["share_calls"] = False
     takes = Signature(tuple(TensorSpec(name, "BYTES", (-1,)) for name in names), _MEDIA_TYPES.get(names))
+    if not names:  # it takes either
+        names, takes = (
+            ("text",),
+            Signature(optional=tuple(TensorSpec(one, "BYTES", (-1,)) for one in ("text", "image"))),
+        )
     calls = conforming(sample_calls(files, takes), takes) or [_default_call(kind, names, bench.folder)]
     _load(bench)
     answers = [bench.run(call) for call in calls]

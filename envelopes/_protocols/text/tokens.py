@@ -29,7 +29,7 @@ def parse_tokenize(message: Message, model: Model) -> Request:
 def parse_info(message: Message, model: Model) -> Request:
     """What only a packed model can tell is null for another."""
     facts = model.encoder.facts() if model.encoder else {}
-    if names.fits(model.schema, names.TEI_EMBED):
+    if facts.get("pooling") or names.fits(model.schema, names.TEI_EMBED):
         kind = {"embedding": {"pooling": facts.get("pooling")}}
     elif facts or names.fits(model.schema, names.TEI_RERANK):
         labels = facts.get("labels") or {"0": "LABEL_0"}

@@ -11,6 +11,7 @@ from __future__ import annotations
 from envelopes.packed._huggingface.classification import Reranker, TextClassifier
 from envelopes.packed._huggingface.embedding import RecipeEmbedder, TextEmbedder
 from envelopes.packed._huggingface.fill_mask import MaskFiller
+from envelopes.packed._huggingface.picture_embedding import ImageEmbedder, TextAndImageEmbedder
 from envelopes.packed._huggingface.pictures import ImageClassifier, ObjectDetector, TimmClassifier
 from envelopes.packed._huggingface.question_answering import QuestionAnswerer
 from envelopes.packed._huggingface.speech_to_text import CtcTranscriber, WhisperTranscriber
@@ -29,6 +30,8 @@ TASKS: dict[str, type[Task]] = {
     "text-generation": TextGenerator,
     "text-to-text": TextTransformer,
     "image-classification": ImageClassifier,
+    "image-embedding": ImageEmbedder,
+    "text-and-image-embedding": TextAndImageEmbedder,
     "timm-classification": TimmClassifier,
     "object-detection": ObjectDetector,
     "speech-to-text-whisper": WhisperTranscriber,

@@ -13,7 +13,7 @@ from torch.nn.functional import normalize
 from envelopes._protocols.notes import PROMPT_TOKENS
 from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import ConfigError
-from envelopes.packed._huggingface.encoder import CUTTING_PARAMETERS, PROMPT_PARAMETERS, Encoded, Encoder, Reading
+from envelopes.packed._huggingface.encoder import EMBEDDING_PARAMETERS, PROMPT_PARAMETERS, Encoded, Encoder, Reading
 from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.saved import no_handler_for, read_json
 from envelopes.packed._huggingface.sentence_files import EMBEDDER, POOLING_SWITCHES, SentenceFiles, Step, activation
@@ -47,7 +47,7 @@ class TextEmbedder(Encoder):
     auto_class = "AutoModel"
     network_outputs = ("last_hidden_state",)
     sentence_type = EMBEDDER
-    parameter_names = ("truncate_dim", "normalize_embeddings", *PROMPT_PARAMETERS, *CUTTING_PARAMETERS)
+    parameter_names = ("truncate_dim", *PROMPT_PARAMETERS, *EMBEDDING_PARAMETERS)
 
     def model_class(self, folder: Path) -> Any:
         import transformers
@@ -61,8 +61,8 @@ class TextEmbedder(Encoder):
         self.prompts = {"query": "", "document": "", **self.prompts}  # the library gives every model these names
         pooling = self.files.steps[0].settings if self.files.steps else {}
         modes = pooling.get("pooling_mode") or [mode for name, mode in POOLING_SWITCHES.items() if pooling.get(name)]
-        self._modes = [modes] if isinstance(modes, str) else modes or ["mean"]
-        if not {*self._modes} <= POOLINGS.keys():
+        self.pooling_modes = [modes] if isinstance(modes, str) else modes or ["mean"]
+        if not {*self.pooling_modes} <= POOLINGS.keys():
             raise ConfigError(no_handler_for(f"the sentence-transformers pooling {modes}"))
         self._pools_the_prompt = pooling.get("include_prompt", True) or self.message_format
         self._later_steps = [self._dense(step) if step.kind == "Dense" else normalize for step in self.files.steps[1:]]
@@ -72,26 +72,35 @@ class TextEmbedder(Encoder):
 
     def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
         width = parameters.whole_number("truncate_dim", 1, self._width) or self.files.general.get("truncate_dim")
-        to_length_one = parameters.switch("normalize_embeddings")
-        embeddings, counts = self._embedded(decoded("text", inputs["text"]), self.reading(parameters))
+        is_scaled = parameters.switch("normalize")  # TEI's, which is the last word
+        to_length_one = parameters.switch("normalize_embeddings") if is_scaled is None else is_scaled
+        embeddings, counts = self._embedded(
+            decoded("text", inputs["text"]), self.reading(parameters), is_scaled is False
+        )
         embeddings = embeddings[:, :width]
         return {"embedding": normalize(embeddings) if to_length_one else embeddings.contiguous(), PROMPT_TOKENS: counts}
 
-    def _embedded(self, texts: list[str], reading: Reading) -> tuple[torch.Tensor, list[int]]:
+    def _embedded(self, texts: list[str], reading: Reading, is_raw: bool = False) -> tuple[torch.Tensor, list[int]]:
         left_out = 0
         if reading.prompt and not self._pools_the_prompt:  # the model reads its prompt, but pools only the rest
             (ids,) = self.encode([[reading.prompt]], Reading())["input_ids"]
             left_out = len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
         embeddings, counts = self.run_texts(partial(self._pooled, left_out=left_out), [texts], reading)
-        for step in self._later_steps:
+        steps = self._later_steps
+        for step in steps[:-1] if is_raw and steps[-1:] == [normalize] else steps:
             embeddings = step(embeddings)
         return embeddings, counts
 
     def _pooled(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor, left_out: int = 0) -> torch.Tensor:
-        vectors = self.network(tokens)["last_hidden_state"].float()
+        outputs = self.network(tokens)  # a repository's own graph may have sentence-transformers' names
+        vectors = outputs.get("last_hidden_state", outputs.get("token_embeddings"))
+        if vectors is None or ("sentence_embedding" in outputs and not self.files.steps):
+            self.pooling_modes, self._later_steps = [], []  # they are in the graph
+            return torch.as_tensor(outputs["sentence_embedding"])
+        vectors = vectors.float()
         ranks = mask.cumsum(1) * mask
         ranks = (ranks * (ranks > left_out)).unsqueeze(2).float()
-        return torch.cat([POOLINGS[name](vectors, ranks) for name in self._modes], 1)
+        return torch.cat([POOLINGS[name](vectors, ranks) for name in self.pooling_modes], 1)
 
     def _dense(self, step: Step) -> Callable[[torch.Tensor], torch.Tensor]:
         from safetensors.torch import load_file

@@ -26,6 +26,7 @@ from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.sentence_files import CROSS_ENCODER, SentenceFiles, read_sentence_files
 from envelopes.packed._huggingface.task import OFFLINE
 from envelopes.packed._huggingface.text_task import NO_LIMIT, TextTask
+from envelopes.packed._huggingface.tokens import Tokens
 
 # For each input of the model, such as input_ids, one list of numbers for each text.
 Encoded = Mapping[str, Sequence[Sequence[int]]]
@@ -34,6 +35,8 @@ Forward = Callable[[dict[str, torch.Tensor], torch.Tensor], torch.Tensor]
 
 CUTTING_PARAMETERS = ("truncate", "truncation_direction")
 PROMPT_PARAMETERS = ("prompt_name", "prompt")
+# The last three are for Cohere's and TEI's routes.
+EMBEDDING_PARAMETERS = ("normalize_embeddings", *CUTTING_PARAMETERS, "input_type", "max_tokens", "normalize")
 
 _TEXTS_PER_ENCODING = 256  # bounds the tokenizer's memory, and the time between two pauses
 # The most tokens in a pass, and the most padding that is cheaper than starting another. A CPU pays for each token, and
@@ -45,6 +48,12 @@ _FULL_PRECISION_TOLERANCE = 2e-5
 _PROBE_WORDS = "A ferry leaves the old harbour at noon , and 42 people wait for it .".split()  # noqa: SIM905
 _PROBE_LENGTHS = (1, 2, 7, 70)
 _MAX_PROMPT_CHARACTERS = 2000
+_PROMPTS_BY_PURPOSE = {
+    "search_query": ("query",),
+    "search_document": ("document", "passage", "corpus"),
+    "classification": ("classification", "Classification"),
+    "clustering": ("clustering", "Clustering"),
+}
 # By these signs sentence-transformers takes a template to want a list of typed parts, and not a string, as a content.
 _WANTS_PARTS = re.compile(r"content\[0\]|\.type|'type'|\"type\"|message\.content\[")
 _NEVER_WANT_PARTS = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
@@ -56,18 +65,24 @@ class Reading(NamedTuple):
     prompt: str = ""
     truncation: str | bool = "longest_first"  # as the tokenizer takes it
     side: str | None = None
+    length: int = NO_LIMIT
 
 
 class Encoder(TextTask):
     """A task that reads each text, or pair of texts, in one pass."""
 
     sentence_type: str | None = None  # the class in sentence-transformers that it answers as, if any
+    pooling_modes: Sequence[str] = ()
     _rows_are_independent = True
     _most_shared_rows = 64
 
     @cached_property
     def files(self) -> SentenceFiles:
         return read_sentence_files(self.saved, self.sentence_type) if self.sentence_type else SentenceFiles()
+
+    @cached_property
+    def _envelopes_tokens(self) -> Tokens:
+        return Tokens(self)
 
     def model_config(self, folder: Path) -> Any:
         import transformers
@@ -107,14 +122,21 @@ class Encoder(TextTask):
         if name is not None and name not in self.prompts:
             names = ", ".join(self.prompts) or "the model's prompts, and it has none"
             raise RequestError(f"parameter prompt_name must be one of {names}, not {quote(name)}")
+        if prompt is None and name is None and (purpose := parameters.text("input_type", 100)) is not None:
+            if purpose not in _PROMPTS_BY_PURPOSE:
+                known = ", ".join(_PROMPTS_BY_PURPOSE)
+                raise RequestError(f"parameter input_type must be one of {known}, not {quote(purpose)}")
+            name = next(filter(self.prompts.get, _PROMPTS_BY_PURPOSE[purpose]), None)
+            name = name or next(filter(self.prompts.__contains__, _PROMPTS_BY_PURPOSE[purpose]), None)
         if prompt is None:
             prompt = self.prompts.get(name or self.files.general.get("default_prompt_name"), "")
         side = parameters.text("truncation_direction", 100)
         if side is not None and side.lower() not in ("left", "right"):
             raise RequestError(f"parameter truncation_direction must be left or right, not {quote(side)}")
         asked = parameters.switch("truncate")
-        cuts = self._cuts if asked is None else asked
-        return Reading(prompt, cuts and "longest_first", side and side.lower())
+        length = parameters.whole_number("max_tokens", self.tokenizer.num_special_tokens_to_add() + 1, 2**63)
+        cuts = (self._cuts or bool(length)) if asked is None else asked
+        return Reading(prompt, cuts and "longest_first", side and side.lower(), length or NO_LIMIT)
 
     def encode(self, columns: Sequence[Sequence[str]], reading: Reading) -> Encoded:
         """`columns` holds the texts, and for pairs their second texts."""
@@ -122,26 +144,27 @@ class Encoder(TextTask):
         if self.files.lower_case and not self.tokenizer.is_fast:
             columns = [[text.lower() for text in column] for column in columns]
         if self.message_format:
-            columns = [[self._chat(reading.prompt, texts) for texts in zip(*columns)]]
+            columns = [[self.chat(reading.prompt, texts) for texts in zip(*columns)]]
         elif reading.prompt:
             columns = [[reading.prompt + text for text in columns[0]], *columns[1:]]
         if len(columns) == 1:
             columns = [list(map(self.shortened, columns[0]))]
         else:
             columns = list(map(list, zip(*map(self.shortened.pair, *columns))))
+        most = min(reading.length, self.max_length)
         encoded: dict[str, list[list[int]]] = self.tokenizer(
             *columns,
             truncation=reading.truncation,
-            max_length=self.max_length if reading.truncation else None,
+            max_length=most if reading.truncation else None,
             add_special_tokens=not self.message_format,
             verbose=False,
         )
         for ids in encoded["input_ids"]:
             if not ids:
                 raise RequestError("input 'text' holds a text with no tokens")
-            if len(ids) > self.max_length:
-                raise RequestError(f"a text has over {self.max_length} tokens; send less, or set truncate to true")
-            if self.message_format and len(ids) == self.max_length and reading.truncation:
+            if len(ids) > most:
+                raise RequestError(f"a text has over {most} tokens; send less, or set truncate to true")
+            if self.message_format and len(ids) == most and reading.truncation:
                 ending = self._chat_ending(reading.prompt)[-len(ids) :]
                 ids[len(ids) - len(ending) :] = ending
         return encoded
@@ -223,7 +246,7 @@ class Encoder(TextTask):
             from jinja2 import TemplateError
 
             try:
-                chats = {self._chat("", pair) for pair in (("a", "b"), ("c", "b"), ("a", "c"))}
+                chats = {self.chat("", pair) for pair in (("a", "b"), ("c", "b"), ("a", "c"))}
             except TemplateError:
                 chats = set()
             if len(chats) < 3:  # as with a template that the model has inherited from a generator
@@ -231,7 +254,7 @@ class Encoder(TextTask):
                 return None
         return self.message_format
 
-    def _chat(self, prompt: str, texts: Sequence[str]) -> str:
+    def chat(self, prompt: str, texts: Sequence[str]) -> str:
         said = list(zip(("user",) if len(texts) == 1 else ("query", "document"), texts))
         messages = [
             {"role": role, "content": text if self.message_format == "flat" else [{"type": "text", "text": text}]}
@@ -241,7 +264,7 @@ class Encoder(TextTask):
 
     def _chat_ending(self, prompt: str) -> list[int]:
         """The tokens that the template puts after any text. The model reads its answer there, so a cut keeps them."""
-        chats = [self._chat(prompt, [text] * (1 + (self.sentence_type == CROSS_ENCODER))) for text in ("0", "1 2 3 4")]
+        chats = [self.chat(prompt, [text] * (1 + (self.sentence_type == CROSS_ENCODER))) for text in ("0", "1 2 3 4")]
         backwards = [ids[::-1] for ids in self.tokenizer(chats, add_special_tokens=False, verbose=False)["input_ids"]]
         common = [one for one, _ in takewhile(lambda ids: ids[0] == ids[1], zip(*backwards))]
         return common[::-1] if len(common) < min(map(len, backwards)) else []

@@ -33,7 +33,7 @@ _PICTURES_PER_GPU_PASS = 32
 class ImageClassifier(Task):
     auto_class = "AutoModelForImageClassification"
     network_outputs: tuple[str, ...] = ("logits",)
-    input_names = ("image",)
+    input_names: tuple[str, ...] = ("image",)
     _most_shared_rows = 8
     _rows_are_independent = True
 
@@ -44,15 +44,18 @@ class ImageClassifier(Task):
         return self._processor(picture, return_tensors="pt")["pixel_values"]
 
     def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
-        logits = []
+        return classified(self.run_pictures(inputs["image"], "logits"), self.model.config)
+
+    def run_pictures(self, elements: Array, output: str) -> torch.Tensor:
+        results = []
         count = _PICTURES_PER_CPU_PASS if self.device.type == "cpu" else _PICTURES_PER_GPU_PASS
-        for part in self.in_slices(list(enumerate(inputs["image"])), 1 if self.rounds_by_pass else count):
+        for part in self.in_slices(list(enumerate(elements)), 1 if self.rounds_by_pass else count):
             # One at a time: a decoded photograph is hundreds of times the size of the model's input.
             pixels = [self.pixels(decoded("image", index, element)) for index, element in part]
             for _, alike in groupby(pixels, key=torch.Tensor.size):  # a processor that does not crop keeps proportions
                 batch = torch.cat(list(alike)).to(self.device, self.model.dtype)
-                logits.append(self.network({"pixel_values": batch})["logits"].float().cpu())
-        return classified(torch.cat(logits), self.model.config)
+                results.append(self.network({"pixel_values": batch})[output].float().cpu())
+        return torch.cat(results)
 
 
 class TimmClassifier(ImageClassifier):

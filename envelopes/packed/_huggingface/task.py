@@ -23,8 +23,6 @@ _EXTRA_OF_LIBRARY = {
     "av": "speech",
     **dict.fromkeys(("transformers", "PIL"), "huggingface"),
 }
-# Weights that no answer depends on: an encoder's pooler, and the vector with which speech models are trained.
-_UNUSED_WEIGHTS = re.compile(r"^pooler\.|\.masked_spec_embed$")
 
 
 class Task(PackedModel):
@@ -34,6 +32,8 @@ class Task(PackedModel):
     gains_from_sharing = True  # if not, a request in a shared call would only wait for the others
     # Those of the model's outputs that the task reads through `network`. Only then can `pack` optimize it.
     network_outputs: tuple[str, ...] = ()
+    # Weights that no answer depends on: an encoder's pooler, and the vector with which speech models are trained.
+    unused_weights = re.compile(r"^pooler\.|\.masked_spec_embed$")
 
     def load(self, context: Any) -> None:
         self.saved = Saved(self.folder, self.refuse)
@@ -99,7 +99,7 @@ class Task(PackedModel):
             str(folder), config=self.model_config(folder), dtype=dtype, output_loading_info=True, **OFFLINE
         )
         # transformers fills these with random numbers, so each worker would give answers of its own.
-        if missing := sorted(key for key in report["missing_keys"] if not _UNUSED_WEIGHTS.search(key)):
+        if missing := sorted(key for key in report["missing_keys"] if not self.unused_weights.search(key)):
             raise ConfigError(f"the checkpoint has no weights for {quote(missing)}; train the model before packing it")
         return model.to(self.device).eval()
 
