@@ -3,7 +3,7 @@
 A frame is an 8-byte length, and then plain values in `marshal`'s form. Both ends run the same Python, and a request's
 bytes are only ever a value in it. The engine sends a `Launch`, a `LoadOrder`, and then batches:
 
-    (number, the size of its bodies, [entry, ...])
+    (number, the size of its bodies, where its lane starts or 0, [entry, ...])
 
 Each frame from the worker is a list of events, which are tuples that start with one of the kinds below.
 
@@ -32,13 +32,14 @@ LENGTH = struct.Struct("=Q")
 
 REPLY = 0  # slot, status, headers (None for plain JSON), body, when its first call began, seconds in calls, call size
 CHUNK = 1  # slot, status, headers, body
-BATCH_DONE = 2  # its number; the worker will not touch its slots again
+BATCH_DONE = 2  # its number, and the end of the replies in its lane; the worker will not touch its slots again
 METRIC = 3  # a line that TorchServe's Python package logged
 LOADED = 4  # the schema's JSON, or None where there is no envelope to ask; whether it reads protobuf; its parts
 LOAD_FAILED = 5  # the traceback
 PAUSED = 6  # a batch's number; it runs in slices, between which the worker serves batches that are much smaller
 WORN_OUT = 7  # calls that timed out have left it short of threads
 
+LARGE_BODY = 32 << 10
 PASSING_RATIO = 4  # a batch passes one that is more than this many times its size
 
 POISONED_STATUS = 86  # the exit status of a worker whose device can no longer be used
@@ -180,7 +181,7 @@ class Board:
 
 
 class Lane:
-    """Holds the large bodies of one batch."""
+    """Holds the large bodies of one batch and, once the worker has copied them out, its large replies."""
 
     def __init__(self, memory: memoryview, start: int) -> None:
         self._memory = memory

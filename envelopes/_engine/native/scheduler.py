@@ -40,6 +40,8 @@ class Scheduler:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
         self._batch_size = servable.settings.batch_size
+        # TorchServe takes 0 for its default, so 1 is how an archive asks for no wait.
+        self._delay = servable.settings.max_batch_delay / 1000 if servable.settings.max_batch_delay > 1 else 0
         self._is_worth_checking = 0 if self._uses_tickets else servable.settings.queue_size - self._batch_size
         self._patience = servable.settings.client_timeout / 1000
 
@@ -75,7 +77,7 @@ class Scheduler:
                 if self.workers_pause:
                     self._let_small_ones_pass()
                 return
-            if not (is_full or is_due):
+            if not (is_full or is_due or (not self._delay and first.arrived < worker.idle_since)):
                 if self._timer is None:
                     # Even with no delay, requests that have been read together get the chance to join.
                     self._wake_at(self._due_time(first, worker))
@@ -105,7 +107,7 @@ class Scheduler:
 
     def _due_time(self, first: Job, worker: Worker) -> float:
         since = first.arrived if self._is_async else max(first.arrived, worker.idle_since)
-        return since + self._servable.settings.max_batch_delay / 1000
+        return since + self._delay
 
     def _wake_at(self, when: float) -> None:
         self._timer = self._loop.call_later(max(when - time.monotonic(), 0), self._on_due)

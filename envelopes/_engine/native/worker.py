@@ -26,6 +26,7 @@ from envelopes._engine.native.protocol import (
     CHUNK,
     GO_ON,
     IN_CALL,
+    LARGE_BODY,
     LENGTH,
     LOAD_FAILED,
     LOADED,
@@ -50,7 +51,6 @@ from envelopes._tensors.messages import JSON_HEADERS, Reply
 
 CHECK_SECONDS = 0.1
 
-_LARGEST_BODY_IN_MESSAGE = 32 << 10
 _LONGEST_LINE = 1 << 16
 _LAST_WORDS_SECONDS = 1
 _CROWDED_SECONDS = 10  # before threads are given back, since a runtime may have to reload for each change
@@ -187,14 +187,14 @@ class Worker:
             call = job.call
             body: Any = None
             size += call.size
-            if call.size > _LARGEST_BODY_IN_MESSAGE and (lane := lane or board.take_lane()):
+            if call.size > LARGE_BODY and (lane := lane or board.take_lane()):
                 body = lane.write(call.body, call.size)
             if body is None and job.stream is None:  # a request that continues has none
                 body = b"".join(call.body)
             entries.append(entry_of(slot, call, body))
         self._batch_number = number = self._batch_number + 1
         self.batches[number] = slots, lane, size
-        self._link.send((number, size, entries))
+        self._link.send((number, size, lane.start if lane else 0, entries))
 
     def jobs_of(self, ids: Sequence[str]) -> list[Job]:
         wanted = set(ids)
@@ -273,12 +273,14 @@ class Worker:
                     if began and call.queue_seconds is None:
                         call.queue_seconds, call.handler_seconds = began - job.arrived, seconds
                         call.handler_began, call.batch_size = began, call_size
+                    if type(body) is tuple:
+                        body = self._board.memory[body[0] : body[1]].tobytes()
                     if len(body) > self._rules.max_reply_bytes and status < 400 and job.call.verb != DESCRIBE:
                         job.fail(too_large(self._rules.max_reply_bytes, "reply"))  # with no envelope to see to it
                         continue
                     job.answer(Reply(body, JSON_HEADERS if headers is None else headers, status))
             elif kind == BATCH_DONE:
-                self._end_batch(event[1])
+                self._end_batch(event[1], event[2])
                 is_free = True
             elif kind == CHUNK:
                 _, slot, status, headers, body = event
@@ -296,7 +298,7 @@ class Worker:
         if is_free:
             self._scheduler.dispatch()
 
-    def _end_batch(self, number: int) -> None:
+    def _end_batch(self, number: int, replies_end: int) -> None:
         slots, lane, _ = self.batches.pop(number)
         if unanswered := self._jobs.keys() & slots:  # mostly callers who had left
             for job in self._take_jobs(list(unanswered)):
@@ -305,6 +307,7 @@ class Worker:
         self._given_up.discard(number)
         self._paused.discard(number)
         if lane is not None:
+            lane.end = max(lane.end, replies_end)
             self._board.free_lane(lane)
         if not self.batches:
             self.idle_since = time.monotonic()

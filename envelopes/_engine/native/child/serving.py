@@ -27,6 +27,7 @@ from envelopes._engine.native.protocol import (
     CHUNK,
     HOLD_STREAM,
     IN_CALL,
+    LARGE_BODY,
     LOAD_FAILED,
     LOADED,
     METRIC,
@@ -38,6 +39,7 @@ from envelopes._engine.native.protocol import (
     WORN_OUT,
     Board,
     Channel,
+    Lane,
     LoadOrder,
 )
 from envelopes._engine.row_fields import fields_of
@@ -88,6 +90,7 @@ def serve(channel: Channel, board_file: int) -> None:
 
 class _FrameCall(WorkerCall):
     slot: int
+    lane: Lane | None
     handler_seconds: float = 0.0
 
     @cached_property
@@ -115,12 +118,13 @@ class _Engine(Frontend):
         self._sending = threading.Lock()  # a handler may stream from a thread of its own
         self._batches: dict[int, tuple[list[_FrameCall], int]] = {}  # those in hand, with their sizes
 
-    async def serve(self, number: int, size: int, entries: list[Any]) -> None:
+    async def serve(self, number: int, size: int, lane_start: int, entries: list[Any]) -> None:
         calls: list[_FrameCall] = []
         board, self._batches[number] = self._board, (calls, size)
         board.heartbeat[0] = time.monotonic()
         self._threads.follow()
         memory, stages, wishes = board.memory, board.stages, board.wishes
+        lane = Lane(memory, lane_start) if lane_start else None
         for slot, call_id, (verb, dialect, route, url_path, content_type), headers, fields, body in entries:
             if wishes[slot]:  # its caller left while the batch waited
                 continue
@@ -128,7 +132,7 @@ class _Engine(Frontend):
             content = bytearray(memory[body[0] : body[1]]) if type(body) is tuple else body
             call = _FrameCall(call_id, headers, content_type, None if verb == DESCRIBE else content)
             call.slot, call.verb, call.dialect, call.route, call.url_path = slot, verb, dialect, route, url_path
-            call.fields = fields
+            call.fields, call.lane = fields, lane
             if route == WORKFLOW_ROUTE and not content_type:  # the caller's header is about another body
                 call.lowered.pop("content-type", None)
             calls.append(call)
@@ -137,7 +141,7 @@ class _Engine(Frontend):
             if calls:
                 await self.host.serve(calls, self)
         finally:
-            self.send((BATCH_DONE, number))
+            self.send((BATCH_DONE, number, lane.end if lane else 0))
             del self._batches[number]
 
     async def serve_many_at_once(self, timeout: int) -> None:
@@ -223,8 +227,12 @@ class _Engine(Frontend):
         body, headers, status = call.reply = reply
         sent_headers = None if headers is JSON_HEADERS else _headers(headers)
         timings = call.handler_began, call.handler_seconds, call.batch_size
-        self.events.append((REPLY, call.slot, 200 if status == 200 else _status(status), sent_headers, body, *timings))
-        if len(self.events) == 1 and self.host.is_async and asyncio._get_running_loop() is not None:
+        is_large = len(body) > LARGE_BODY
+        sent = (is_large and call.lane and call.lane.write([body], len(body))) or body
+        self.events.append((REPLY, call.slot, 200 if status == 200 else _status(status), sent_headers, sent, *timings))
+        if is_large:  # it can be on its way while the next is written
+            self.send()
+        elif len(self.events) == 1 and self.host.is_async and asyncio._get_running_loop() is not None:
             asyncio.get_running_loop().call_soon(self.send)
 
     def send(self, *more: tuple[Any, ...]) -> None:
