@@ -39,8 +39,6 @@ BACK_OFF_SECONDS = (1, 2, 3, 5, 8, 13)
 _STEADY_SECONDS = 10  # a worker that dies sooner, at no work, counts as a failed start
 _HANDOVER_SECONDS = 5  # a new worker waits this long for the memory of the one that it replaces
 _BEHIND_SECONDS = 0.5  # for which requests must have waited with every worker busy, before more are started
-_BATCHES_IN_HAND = 4  # one that runs, one sent ahead, and two that pass
-_ASYNC_SLOTS = 1024
 
 _worker_ids = itertools.count(9000)  # TorchServe's are its workers' ports
 
@@ -367,15 +365,14 @@ class Pool:
 
     def _order(self, replica: _Replica) -> LoadOrder:
         plan, properties = self._plan, self._resources.properties
-        batch_size = plan.settings.batch_size
         is_bare = self._is_continuous and "envelope" not in plan.archive.config  # an envelope takes a request but once
         return LoadOrder(
             name=plan.name,
             handler=plan.archive.handler or properties.get("default_service_handler", ""),
             envelope=None if is_bare else properties.get("service_envelope") or None,
             gpu_id=replica.state.gpu_id,
-            batch_size=batch_size,
-            slots=max(_BATCHES_IN_HAND * batch_size, _ASYNC_SLOTS if self._rules.is_async else 0),
+            batch_size=plan.settings.batch_size,
+            slots=self.scheduler.slots,
             response_timeout=plan.settings.response_timeout,
             decodes=is_true(properties, "decode_input_request"),
             limits_image_pixels=is_true(properties, "limit_max_image_pixels", True),

@@ -9,10 +9,15 @@ from collections.abc import Sequence
 
 from envelopes._engine.errors import UNAVAILABLE, Refusal
 from envelopes._engine.native.job import OWN_WORKER, Job
+from envelopes._engine.native.protocol import LARGE_BODY
 from envelopes._engine.native.worker import Worker
 from envelopes._engine.servable import Servable
 from envelopes._protocols.call import Call
 
+_QUICK_SECONDS = 0.001
+_BATCHES_IN_HAND = 4  # one that runs, one sent ahead, and two that pass
+_LEAST_SLOTS = 16
+_ASYNC_SLOTS = 1024
 _TORCHSERVES_FULL_QUEUE = (
     'Model "{}" has no worker to serve inference request. Please use scale workers API to add workers. '
     "If this is a sequence inference, please check if it is closed, or expired; or exceeds maxSequenceJobQueueSize"
@@ -25,6 +30,9 @@ class Scheduler:
     A model's only worker is also sent the next full batch while it runs one, and so never waits for the engine. With
     several workers that could leave a batch behind a slow call while another worker is free, so it is not done. An
     async worker counts as free for as long as it has slots.
+
+    With a handler that takes under a millisecond, the time goes in the messages. Its only worker is sent as many small
+    batches as it has slots for. With no delay it is also sent a large request at once, which company would not speed.
 
     A worker that runs a large request in slices is sent small ones out of their turn, and serves them in between.
     """
@@ -42,7 +50,12 @@ class Scheduler:
         self._batch_size = servable.settings.batch_size
         # TorchServe takes 0 for its default, so 1 is how an archive asks for no wait.
         self._delay = servable.settings.max_batch_delay / 1000 if servable.settings.max_batch_delay > 1 else 0
-        self._is_worth_checking = 0 if self._uses_tickets else servable.settings.queue_size - self._batch_size
+        self.slots = max(
+            _BATCHES_IN_HAND * self._batch_size, _ASYNC_SLOTS if self._is_async else _LEAST_SLOTS
+        )  # of a worker
+        self._is_worth_checking = (
+            0 if self._uses_tickets else servable.settings.queue_size - self.slots * (not self._is_async)
+        )
         self._patience = servable.settings.client_timeout / 1000
 
     @property
@@ -106,8 +119,11 @@ class Scheduler:
             self._waiting.popitem(last=False)[0].fail(Refusal(refusal.status, str(refusal), refusal.kind))
 
     def _due_time(self, first: Job, worker: Worker) -> float:
-        since = first.arrived if self._is_async else max(first.arrived, worker.idle_since)
-        return since + self._delay
+        """A worker that comes free also waits for the callers whom it has just answered. Their company can save no
+        more than one call, so it waits no longer than a call takes.
+        """
+        due = first.arrived + self._delay
+        return due if self._is_async else max(due, worker.idle_since + min(self._delay, worker.call_seconds))
 
     def _wake_at(self, when: float) -> None:
         self._timer = self._loop.call_later(max(when - time.monotonic(), 0), self._on_due)
@@ -130,8 +146,18 @@ class Scheduler:
             return worker
         if worker.is_reserved or first.isolation == OWN_WORKER:
             return None if worker.is_busy or not self._is_async else worker  # calls that were given up may never end
-        may_send_ahead = is_full and len(worker.batches) == 1 and len(self._servable.workers) == 1
-        return worker if (may_send_ahead or self._is_async) and len(worker.free_slots) >= self._batch_size else None
+        if len(worker.free_slots) < self._batch_size:
+            return None
+        if self._is_async:
+            return worker
+        if len(self._servable.workers) > 1:
+            return None
+        is_quick, is_large = worker.call_seconds < _QUICK_SECONDS, first.call.size > LARGE_BODY
+        if len(worker.batches) > 1:
+            return (
+                worker if is_full and is_quick and not is_large and self._servable.settings.max_workers == 1 else None
+            )
+        return worker if is_full or (is_quick and is_large and not self._delay) else None
 
     def _take_batch(self, first: Job) -> list[Job]:
         waiting, jobs = self._waiting, []

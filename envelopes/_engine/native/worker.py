@@ -77,6 +77,7 @@ class Worker:
         self.is_reserved = False  # for a job that must have the worker to itself
         self.idle_since = self._crowded_at = 0.0
         self.activity = 0.0  # how much of the last half second it was at work
+        self.call_seconds = math.inf  # that its handler took for the last request
         self.calls_to_parts = 0  # while it waits for them, it needs no core
         self.pid: int | None = None
         self._fork_server, self._order, self._rules, self._scheduler = fork_server, order, rules, scheduler
@@ -266,12 +267,12 @@ class Worker:
         for event in events:
             kind = event[0]
             if kind == REPLY:
-                _, slot, status, headers, body, began, seconds, call_size = event
+                _, slot, status, headers, body, began, self.call_seconds, call_size = event
                 job = jobs.pop(slot, None)
                 if job is not None and not job.is_over:
                     call = job.call
                     if began and call.queue_seconds is None:
-                        call.queue_seconds, call.handler_seconds = began - job.arrived, seconds
+                        call.queue_seconds, call.handler_seconds = began - job.arrived, self.call_seconds
                         call.handler_began, call.batch_size = began, call_size
                     if type(body) is tuple:
                         body = self._board.memory[body[0] : body[1]].tobytes()
@@ -378,8 +379,7 @@ class _Link(asyncio.Protocol):
         self._on_events = on_events
         self._transport: Any = None
         self._parts: list[bytes] = []
-        self._size = 0
-        self._wanted = LENGTH.size
+        self._missing = 0  # bytes of the frame that those begin
 
     def send(self, message: Any) -> None:
         if not self._transport.is_closing():
@@ -393,21 +393,21 @@ class _Link(asyncio.Protocol):
         self._transport = transport
 
     def data_received(self, data: bytes) -> None:
-        if not self._size and len(data) > LENGTH.size and len(data) == LENGTH.size + LENGTH.unpack_from(data)[0]:
-            self._on_events(marshal.loads(memoryview(data)[LENGTH.size :]))
-            return
-        self._parts.append(data)
-        self._size += len(data)
-        if self._size < self._wanted:
-            return
-        rest = memoryview(b"".join(self._parts))
-        frames = []
-        while len(rest) >= (wanted := LENGTH.size) and len(rest) >= (wanted := wanted + LENGTH.unpack_from(rest)[0]):
-            frames.append(marshal.loads(rest[LENGTH.size : wanted]))
-            rest = rest[wanted:]
-        self._parts, self._size, self._wanted = [bytes(rest)] if rest else [], len(rest), wanted
-        for events in frames:
-            self._on_events(events)
+        if self._parts:
+            self._parts.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return
+            data, self._parts = b"".join(self._parts), []
+        view, start, events = memoryview(data), 0, []
+        while start < len(data):
+            end = start + LENGTH.size
+            if end > len(data) or (end := end + LENGTH.unpack_from(data, start)[0]) > len(data):
+                self._parts, self._missing = [data[start:]], end - len(data)
+                break
+            events += marshal.loads(view[start + LENGTH.size : end])
+            start = end
+        self._on_events(events)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._on_close()
