@@ -1,8 +1,10 @@
 """One configuration, store and script of calls, on a real TorchServe and under `--drop-in`."""
 
 import contextlib
+import json
 import os
 import subprocess
+import zipfile
 from functools import partial
 
 import pytest
@@ -174,3 +176,31 @@ def handle(rows, context):
         upload = partial(requests.post, f"{urls[INFER]}/predictions/legacy", bytes(6_000_000), timeout=120)
         _, *answers = together(release_once_all_wait, *[upload] * 10)
     assert [answer.text for answer in answers] == ["6000000"] * 10
+
+
+def test_torchserves_flags_choose_the_models_and_registrations_outlast_a_restart(tmp_path):
+    for name in "abc":
+        pack(tmp_path / "store", saying(name), file_name=f"{name}.mar", name=name)
+    (tmp_path / "flows").mkdir()
+    with zipfile.ZipFile(tmp_path / "flows" / "flow.war", "w") as war:
+        manifest = {"workflow": {"workflowName": "flow", "specFile": "spec.yaml", "handler": "steps.py"}}
+        war.writestr("WAR-INF/MANIFEST.json", json.dumps(manifest))
+        war.writestr("spec.yaml", "models:\n  first:\n    url: c.mar\ndag:\n  first: [shout]\n")
+        war.writestr("steps.py", "def shout(rows, context):\n    return rows and [rows[0]['body'].upper()]\n")
+    command = *DROP_IN[:3], "--start", "--models", "a.mar", "renamed=b.mar", "--workflow-store", "flows", "--dt"
+    script = [(MANAGE, "GET", "/models", {}), (INFER, "POST", "/wfpredict/flow", {"data": "x"})]
+
+    def served(urls):
+        wait_for(lambda: requests.get(f"{urls[INFER]}/ping", timeout=10).ok)
+        (*_, models), (*_, status, answer) = transcript(urls, script)
+        return [one["modelName"] for one in json.loads(models)["models"]], answer[:2] if status == 200 else status
+
+    with started(tmp_path, *command) as urls:
+        assert served(urls) == (["a", "renamed"], 404)
+        changes = [("POST", "/models?url=c.mar"), ("DELETE", "/models/a"), ("POST", "/workflows?url=flow.war")]
+        assert [line[2] for line in transcript(urls, [(MANAGE, *one, {}) for one in changes])] == [200] * 3
+        assert served(urls) == (["c", "renamed"], "C ")
+    with started(tmp_path, *command) as urls:
+        assert served(urls) == (["c", "renamed"], "C ")
+    with started(tmp_path, *command, "--ncs") as urls:
+        assert served(urls) == (["a", "renamed"], 404)

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import click
 import pytest
 from support.rollouts import pack, saying
 
+from envelopes._cli.serve import options_of
 from envelopes._engine import console
 from envelopes._engine.errors import LaunchError
 from envelopes._server.run.configuration import warnings_about
@@ -129,3 +131,26 @@ def test_tls_and_tokens_get_warnings_of_their_own():
     assert ("token_expiration_min" in tokens, "--api-key-file" in tokens) == (True, True)
     (plain,) = warnings_about(own, Options(tls_cert=Path("c"), api_key_file=Path("k")), True)
     assert all(key in plain for key in own)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--ncs", "needs --drop-in"),
+        ("--drop-in --stop", "SIGTERM"),
+        ("--drop-in --ncs --state-file s.json", "leave one out"),
+        ("--idle-seconds 5", "goes with --autoscale or --on-demand"),
+        ("--on-demand --engine torchserve", "need the native engine"),
+    ],
+)
+def test_flags_that_would_have_no_effect_are_refused(words, message):
+    with pytest.raises(click.ClickException, match=message):
+        options_of(["--model-store", ".", *words.split()])
+
+
+def test_torchserves_flags_are_honoured_or_named(dropped_in, capfd):
+    words = "--drop-in --models 2.mar a=1.mar --enable-model-api --disable-token-auth --log-config x --ppath y"
+    prepared = dropped_in("model_store=store\nload_models=1.mar", properties=options_of(words.split()).properties)
+    assert [plan.name + plan.version for plan in prepared.first.plans] == ["a1", "m2"]
+    assert prepared.drop_in.may_change_models
+    assert "no effect here: log_config, plugins_path." in capfd.readouterr().err
