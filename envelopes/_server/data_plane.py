@@ -81,7 +81,8 @@ class DataPlane:
     async def find(self, record: RequestRecord, name: str, version: str) -> Servable:
         if self.catalogue.trouble or self.catalogue.lookup(name, version) is None:
             await self.engine.refresh(name)
-        record.servable = self.catalogue.find(name, version)
+        found = self.catalogue.find(name, version)
+        record.servable = (self.splits[name].pick("") if name in self.splits and not version else None) or found
         return record.servable
 
     async def admit(self, record: RequestRecord, name: str, version: str) -> Servable:

@@ -41,7 +41,7 @@ class Tally:
 
 class Split:
     def __init__(self, engine: Engine, name: str, weights: Mapping[str, float], shadow: Servable | None) -> None:
-        self.weights, self.shadow = dict(weights), shadow
+        self.weights, self.shadow = dict(sorted(weights.items(), key=lambda one: (-one[1], one[0]))), shadow
         self.tally = Tally()
         self._engine, self._name = engine, name
         self._copies: dict[asyncio.Future[None], _Pair] = {}
@@ -49,7 +49,10 @@ class Split:
         self._comparer = _Comparer()
 
     def pick(self, key: str) -> Servable | None:
-        """The same version for the same key. One that is away or has no worker leaves its share to the others."""
+        """The same version for the same key, and for "" the one with the largest share.
+
+        A version that is away or has no worker leaves its share to the others.
+        """
         lookup = self._engine.catalogue.lookup
         listed = [
             (servable, weight)

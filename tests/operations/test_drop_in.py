@@ -127,7 +127,7 @@ def recorded(tmp_path_factory):
         return home, transcript(urls)
 
 
-@pytest.mark.parametrize("engine", ["native", "torchserve"])
+@pytest.mark.parametrize("engine", ["native", pytest.param("torchserve", marks=pytest.mark.slow)])
 def test_a_script_cannot_tell_it_from_torchserve(recorded, engine):
     home, theirs = recorded
     with started(home, *DROP_IN, "--engine", engine) as urls:

@@ -145,7 +145,8 @@ def test_a_default_that_crashes_as_a_shadow_fails_no_caller_and_no_probe(served)
     split(weights={"1.0": 100}, shadow="3.0")
     for _ in range(3):
         assert over_http(server, shadow="crash") == "1.0"
-        assert all(requests.get(f"{server.url}/v2/health/ready", timeout=10).ok for _ in range(20))
+        probes = ["health/ready", "models/m/ready"] * 10
+        assert all(requests.get(f"{server.url}/v2/{probe}", timeout=10).ok for probe in probes)
     assert counts(3) == {"compared": 3, "differing": 3, "errors": 3}
 
 

@@ -103,12 +103,12 @@ class Manager:
             if refusal.status == 500:
                 await self.save(name, keep_away)
             raise
-        listed = [one.version for one in self.catalogue.versions(name)]
+        others = [one.version for one in self.catalogue.versions(name) if one is not servable]
         default = self.catalogue.find(name).version
 
         def add(model: SavedModel) -> None:
             model.versions[archive.version] = saved
-            model.default = model.default if model.default in listed else default
+            model.default = model.default if model.default in others else default
 
         await self.save(name, add)
         await self.route(name)

@@ -267,7 +267,7 @@ def _own(archive: Archive, key: str) -> int | None:
 
 
 def _without_empty(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {key: value for key, value in fields if value}
+    return {key: value for key, value in fields if value or key == "model"}
 
 
 def _cause(error: Exception) -> str:

@@ -39,11 +39,14 @@ class Store:
         return archive
 
     def url_of(self, archive: Archive) -> str:
-        folder = self.workflows if archive.is_workflow else self.folder
-        return os.path.relpath(archive.path, folder) if folder in archive.path.parents else str(archive.path)
+        for folder in (self.workflows, self.folder) if archive.is_workflow else (self.folder,):
+            if folder in archive.path.parents:
+                return os.path.relpath(archive.path, folder)
+        return str(archive.path)
 
     def path_of(self, url: str) -> Path:
-        return (self.workflows if url.lower().endswith(".war") else self.folder) / url
+        is_workflow = url.lower().endswith(".war") and os.path.exists(self.workflows / url)
+        return (self.workflows if is_workflow else self.folder) / url
 
     def asked_for(self, url: str, first_paths: Collection[Path]) -> Archive:
         """What a register call names. A link that leads out of the store must be one that the server started with."""

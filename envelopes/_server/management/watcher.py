@@ -199,6 +199,8 @@ class Watcher:
         """A snapshot or a management call may have given this file's model other names than its own."""
         from_here = [one for one in self._servables() if _path(one) == archive.path]
         names = {one.name for one in from_here if archive_of(one).name == archive.name}
+        if self._manager.state.of(archive.name).knows(archive):  # a replica was quicker
+            names.add(archive.name)
         return sorted(names) or [archive.name]
 
     async def _load_as(self, name: str, archive: Archive, file: _File) -> None:
