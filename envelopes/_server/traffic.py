@@ -82,7 +82,7 @@ class Split:
             return work
         twin = copy.copy(call)
         twin.id, twin.headers, twin.body, twin.names_version = f"{call.id}-shadow", dict(call.headers), body, True
-        twin.deadline = Call.deadline
+        twin.deadline, twin.origin = Call.deadline, None
         pair = _Pair(self, call.size)
         pair.task = asyncio.ensure_future(self._follow(pair, shadow, twin))
         pair.task.add_done_callback(self._forget)

@@ -32,6 +32,26 @@ class Adds(TensorHandler):
             time.sleep(0.01)
         return {"y": np.full(parameters.get("size", 1), OFFSET + 1, np.float32)}
 """
+PIPELINE = """
+from envelopes import Model, TensorHandler
+
+class Outer(TensorHandler):
+    part = Model("m")
+
+    def predict(self, inputs):
+        return {"y": self.part.infer(inputs)["y"]}
+"""
+COUNTS = """
+from envelopes import TensorHandler
+
+class Counts(TensorHandler):
+    steps = {}
+
+    def predict(self, inputs, parameters):
+        key = parameters["sequence_id"]
+        self.steps[key] = self.steps.get(key, 0) + 1
+        return {"y": [self.steps[key]]}
+"""
 OFFSETS = {"1.0": 0, "2.0": 0.5, "3.0": 1e-6}
 
 
@@ -40,6 +60,10 @@ def running(tmp_path_factory):
     store = tmp_path_factory.mktemp("traffic") / "store"
     for version, offset in OFFSETS.items():
         pack(store, f"OFFSET = {offset}\n{ADDS}", version, f"{version}.mar", config={"jobQueueSize": 40})
+    pack(store, PIPELINE, file_name="outer.mar", name="outer")
+    for version in "12":
+        config = {"sequenceBatching": True, "sequenceMaxIdleMSec": 60_000, "maxNumSequence": 20}
+        pack(store, COUNTS, version, f"counts{version}.mar", "counts", config)
     with managed(store) as served:
         yield served
 
@@ -64,11 +88,15 @@ def served(running):
     return server, manage, split, counts
 
 
-def over_http(server, headers=None, path="m", **parameters):
+def answer(server, headers=None, path="m", **parameters):
     body = {"inputs": [{"name": "x", "shape": [1], "datatype": "FP32", "data": [1]}], "parameters": parameters}
     response = requests.post(f"{server.url}/v2/models/{path}/infer", json=body, headers=headers, timeout=30)
     assert response.ok, response.text
-    return response.json()["model_version"]
+    return response.json()["model_version"], response.json()["outputs"][0]["data"][0]
+
+
+def over_http(*arguments, **keywords):
+    return answer(*arguments, **keywords)[0]
 
 
 def over_grpc(client):
@@ -93,6 +121,7 @@ def test_a_canary_gets_its_share_on_every_route_until_a_default_is_set(served):
             (partial(over_http, server), "2.0"),
             (partial(over_grpc, client), "2.0"),
             (partial(completion, server), "it is 0.5"),
+            (partial(answer, server, path="outer"), ("1.0", 1.5)),
         ]:
             seen = Counter(call() for _ in range(160))
             assert (len(seen), 10 < seen[canary] < 75) == (2, True), seen
@@ -106,7 +135,7 @@ def test_a_canary_gets_its_share_on_every_route_until_a_default_is_set(served):
 
 @pytest.mark.server
 @pytest.mark.parametrize(
-    ("shadow", "found"), [("2.0", {"differing": 4, "largest_difference": 0.5}), ("3.0", {"differing": 2})]
+    ("shadow", "found"), [("2.0", {"differing": 5, "largest_difference": 0.5}), ("3.0", {"differing": 2})]
 )
 def test_a_shadow_is_compared_within_the_tolerance_and_never_heard(served, shadow, found):
     server, _, split, counts = served
@@ -116,7 +145,8 @@ def test_a_shadow_is_compared_within_the_tolerance_and_never_heard(served, shado
     assert str(OFFSETS[shadow]) not in completion(server, stream=True)
     assert requests.post(f"{server.url}/v2/models/m/infer", "{", timeout=30).status_code == 400
     over_http(server, path="m/versions/1.0")
-    assert counts(5) == {"compared": 4, "skipped": 1, **found}
+    assert answer(server, path="outer") == ("1.0", 1)
+    assert counts(6) == {"compared": 5, "skipped": 1, **found}
 
 
 @pytest.mark.server
@@ -148,6 +178,16 @@ def test_a_default_that_crashes_as_a_shadow_fails_no_caller_and_no_probe(served)
         probes = ["health/ready", "models/m/ready"] * 10
         assert all(requests.get(f"{server.url}/v2/{probe}", timeout=10).ok for probe in probes)
     assert counts(3) == {"compared": 3, "differing": 3, "errors": 3}
+
+
+@pytest.mark.server
+def test_a_sequence_stays_with_its_version_while_the_split_changes(served):
+    server, manage, _, _ = served
+    steps = []
+    for step, weights in enumerate([{"1": 1, "2": 1}, {"1": 1, "2": 1}, {"1": 1}, {"2": 1}]):
+        assert manage("PUT", "/models/counts/traffic", json={"weights": weights}).ok
+        steps.append([answer(server, path="counts", sequence_id=one, sequence_start=not step) for one in range(1, 19)])
+    assert {*zip(*steps)} == {tuple((version, count) for count in (1, 2, 3, 4)) for version in "12"}
 
 
 @pytest.mark.server

@@ -10,6 +10,9 @@ import signal
 from collections.abc import Awaitable, Coroutine
 from functools import partial
 from typing import Any, Callable
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
 
 import uvloop
 
@@ -18,6 +21,11 @@ from envelopes._engine.console import say
 from envelopes._engine.engine import Engine
 from envelopes._engine.errors import LaunchError
 from envelopes._engine.plan import is_true
+from envelopes._engine.native.engine import NativeEngine
+from envelopes._engine.plan import Scaling
+from envelopes._engine.torchserve.api import Addresses, TorchServeApi
+from envelopes._engine.torchserve.attached import AttachedEngine
+from envelopes._engine.torchserve.started import StartedEngine
 from envelopes._server.budget import keep_freed_memory
 from envelopes._server.data_plane import DataPlane, Limits
 from envelopes._server.drop_in import DropInPlane
@@ -26,7 +34,6 @@ from envelopes._server.management.manager import Manager
 from envelopes._server.management.restart import Defaults
 from envelopes._server.management.watcher import Watcher
 from envelopes._server.run.configuration import size_limit
-from envelopes._server.run.engines import open_engine
 from envelopes._server.run.observers import open_observers
 from envelopes._server.run.options import Options
 from envelopes._server.run.ports import give_routes, take_ports
@@ -61,7 +68,7 @@ async def open_plane(stack: contextlib.AsyncExitStack, prepared: Preparation) ->
         raise LaunchError(
             f"--max-pending-bytes must hold one body of {max_bytes:,} bytes; raise it, or lower --max-bytes"
         )
-    engine = await open_engine(stack, prepared, max_bytes)
+    engine = await _open_engine(stack, prepared, max_bytes)
     limits = Limits(max_bytes, max_pending_bytes, options.stall_timeout, options.keep_alive)
     plane = DropInPlane(engine, limits, drop_in.is_plain) if drop_in else DataPlane(engine, limits)
     plane.metrics.has_machine_series = bool(drop_in) and not is_true(prepared.properties, "disable_system_metrics")
@@ -110,6 +117,23 @@ async def _serve(options: Options) -> None:
         await _first_of(running, _outlive(plane.engine), stop_signals.get())
         say("Stopping once the requests in flight are answered; a second Ctrl-C stops at once.")
         await _first_of(_wind_down(gateway, options.shutdown_delay), stop_signals.get())
+
+
+async def _open_engine(stack: contextlib.AsyncExitStack, prepared: Preparation, max_bytes: int) -> Engine:
+    """It is closed with `stack`."""
+    options = prepared.options
+    if prepared.is_native:
+        scaling = Scaling(options.autoscale, options.on_demand, options.idle_seconds)
+        native = NativeEngine(prepared.first.plans, prepared.properties, max_bytes, options.verbose, scaling)
+        stack.push_async_callback(native.close)
+        return native
+    if options.attach:
+        java = AttachedEngine(TorchServeApi(Addresses(*options.attach, options.key_file or Path("key_file.json"))))
+    else:
+        java = StartedEngine(prepared.first.plans, prepared.properties, max_bytes, options.verbose)
+    stack.push_async_callback(java.close)
+    await java.attach()
+    return java
 
 
 async def _wind_down(gateway: Gateway, delay: float) -> None:
