@@ -268,7 +268,10 @@ def _gap(a: float, b: float, tolerance: float) -> float:
         return 0 if tolerance >= 1 else 1  # an integer that is too long for a float to equal
     if not math.isfinite(gap):
         return math.inf
-    return 0 if gap <= tolerance or _is_short_for(a, b) or _is_short_for(b, a) else gap
+    if gap <= tolerance:
+        return 0
+    is_within_fp32 = gap <= abs(a) * 2**-23 + 2**-149  # which spares most pairs the slow test
+    return 0 if is_within_fp32 and (_is_short_for(a, b) or _is_short_for(b, a)) else gap
 
 
 def _is_short_for(short: float, long: float) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from envelopes._archive import version_order, whole_number
 from envelopes._engine.errors import UNAVAILABLE, Refusal
@@ -16,6 +16,7 @@ class Catalogue:
         self._has_been_ready = False
         self.needs_a_model = True  # to be ready; TorchServe itself does not
         self.trouble = ""  # why the engine as a whole cannot be reached
+        self.main_of_split: Callable[[str], Servable | None] = lambda name: None
 
     def add(self, servable: Servable) -> Servable | None:
         """Takes the place of any with its name and version, and returns that one."""
@@ -71,6 +72,10 @@ class Catalogue:
                 return servable
         number = whole_number(version)
         return next((one for one in versions if number is not None and whole_number(one.version) == number), None)
+
+    def serving(self, name: str, version: str = "") -> Servable | None:
+        """The version that speaks for a model. While its traffic is split, that need not be its default."""
+        return (None if version else self.main_of_split(name)) or self.lookup(name, version)
 
     def find(self, name: str, version: str = "") -> Servable:
         if self.trouble:

@@ -7,10 +7,13 @@ import json
 import marshal
 import math
 import os
+import resource
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from envelopes._client.comparison import TOLERANCE, content_of, differences, entry_of
 from envelopes._protocols import tfserving_grpc, v2_grpc
@@ -22,6 +25,8 @@ from envelopes._tensors.json_writer import text_or_base64
 from envelopes._tensors.messages import Message
 from envelopes._tensors.raw import read_raw
 from envelopes._tensors.tensor import trusted_tensor
+
+_MOST_BYTES = 1 << 30
 
 
 def compare(dialect: str, *answers: tuple[Mapping[str, str], list[bytes]]) -> tuple[bool, float]:
@@ -70,12 +75,14 @@ def _parameters(message: Any) -> dict[str, Any]:
 
 
 def _serve() -> None:
-    """It yields the processor to the workers, and is the first to go if memory runs out."""
+    """It yields the processor to the workers. Out of memory, it ends, and the server counts that pair as dropped."""
     os.nice(10)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # all but Linux
         Path("/proc/self/oom_score_adj").write_text("1000")
+        limit = psutil.Process().memory_info().data + _MOST_BYTES
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     pipe = sys.stdin.buffer
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, BrokenPipeError, MemoryError):
         while True:
             dialect, sides = marshal.load(pipe)
             verdict = compare(dialect, *((headers, list(map(pipe.read, sizes))) for headers, sizes in sides))

@@ -55,6 +55,7 @@ class DataPlane:
         self.splits: dict[str, Split] = {}  # by the model's name
         self.is_starting = False  # the default versions have yet to be chosen
         self.is_draining = False
+        self.catalogue.main_of_split = lambda name: self.splits[name].pick("") if name in self.splits else None
         engine.inner_call = partial(_InnerCall, self)
         self.is_alone: Callable[[], bool] = lambda: True  # or a caller's next request may go to another replica
 
@@ -82,7 +83,7 @@ class DataPlane:
         if self.catalogue.trouble or self.catalogue.lookup(name, version) is None:
             await self.engine.refresh(name)
         found = self.catalogue.find(name, version)
-        record.servable = (self.splits[name].pick("") if name in self.splits and not version else None) or found
+        record.servable = self.catalogue.serving(name, version) or found
         return record.servable
 
     async def admit(self, record: RequestRecord, name: str, version: str) -> Servable:

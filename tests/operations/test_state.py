@@ -73,7 +73,7 @@ def test_every_kind_of_choice_outlasts_a_restart(store):
         assert (said(server.url), said(server.url, "alias")) == ("one m 1.0", "two alias 2.0")
         assert manage("GET", "/models/alias").json()[0]["batchSize"] == 3
     assert [path.name for path in store.glob(".*")] == [FILE_NAME]
-    assert titles(first(store, no_state=True).plans) == ["m 4.0", "m 3.0", "m 2.0", "m 1.0", "gone 1.0", "late 1.0"]
+    assert titles(first(store, no_state=True).plans) == ["gone 1.0", "late 1.0", "m 4.0", "m 3.0", "m 2.0", "m 1.0"]
 
     pack(store, saying("back"), file_name="gone.mar", name="gone")
     pack(store, saying("one"), config={"minWorkers": 3, "maxWorkers": 3})

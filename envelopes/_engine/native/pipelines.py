@@ -49,7 +49,7 @@ class Pipelines:
             return f"models must form no cycle, and these call each other: {cycle}", False
         for name, version in pipeline.parts:
             part, title = (
-                self._catalogue.lookup(name, version),
+                self._catalogue.serving(name, version),
                 quote(name) + (version and f" version {quote(version)}"),
             )
             if part is None:
@@ -68,7 +68,7 @@ class Pipelines:
     async def until_loaded(self, name: str, version: str) -> None:
         """For a call from `initialize`. The startupTimeout of its own model ends the wait."""
         while True:
-            part = self._catalogue.lookup(name, version)
+            part = self._catalogue.serving(name, version)
             if (part.is_ready or part.load_error or part.is_switched_off) if part else not self._is_coming(name):
                 return
             await asyncio.sleep(POLL_SECONDS)
@@ -177,7 +177,8 @@ class _Connection(asyncio.Protocol):
 
     async def _takes(self, name: str, version: str) -> Reply:
         """It never waits, since an async worker's loop does."""
-        part = self._pipelines.engine.catalogue.find(name, version)
+        catalogue = self._pipelines.engine.catalogue
+        part = catalogue.serving(name, version) or catalogue.find(name, version)
         if part.schema is None and not part.takes_requests:
             raise Refusal(503, str(part.unavailable()), UNAVAILABLE)
         specs = signatures(part.schema or Schema())[0].specs

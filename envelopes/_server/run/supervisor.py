@@ -9,10 +9,8 @@ import resource
 import signal
 from collections.abc import Awaitable, Coroutine
 from functools import partial
-from typing import Any, Callable
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import uvloop
 
@@ -20,9 +18,8 @@ from envelopes._engine import console
 from envelopes._engine.console import say
 from envelopes._engine.engine import Engine
 from envelopes._engine.errors import LaunchError
-from envelopes._engine.plan import is_true
 from envelopes._engine.native.engine import NativeEngine
-from envelopes._engine.plan import Scaling
+from envelopes._engine.plan import Scaling, is_true
 from envelopes._engine.torchserve.api import Addresses, TorchServeApi
 from envelopes._engine.torchserve.attached import AttachedEngine
 from envelopes._engine.torchserve.started import StartedEngine
