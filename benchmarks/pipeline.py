@@ -18,7 +18,7 @@ from support.gateway import gateway
 from support.rig import archive, free_ports, stop, wait_for
 
 from benchmarks.load import Load, http_load, in_turns
-from benchmarks.servers import BATCHED, MODELS
+from benchmarks.servers import MODELS
 from benchmarks.tables import LATENCY_CORNER, print_heading, print_row
 from envelopes import Tensor
 from envelopes._protocols import v2
@@ -65,7 +65,7 @@ def main(triton: str | None, bentoml: str | None, seconds: int) -> None:
         if bentoml:
             routes["BentoML"] = stack.enter_context(_bentoml(bentoml, home)) + "/run"
         columns = [
-            in_turns({name: _checked_load(url, shape) for name, url in routes.items()}, callers, seconds, 5, 1)
+            in_turns({name: _checked_load(url, shape) for name, url in routes.items()}, callers, seconds, 5, 3)
             for shape, callers in WORKLOADS.values()
         ]
     print_heading(LATENCY_CORNER, list(WORKLOADS))
@@ -91,7 +91,7 @@ def _checked_load(url: str, shape: Sequence[int]) -> Load:
 
 @contextlib.contextmanager
 def _ours(home: Path) -> Iterator[str]:
-    config = {**BATCHED, "minWorkers": 1, "maxWorkers": 1}
+    config = {"batchSize": 16, "maxBatchDelay": 0, "minWorkers": 1, "maxWorkers": 1}
     models = {f"step{number}": "Step" for number in range(3)} | {"plain": "PlainPipeline", "async": "Pipeline"}
     for name, handler in models.items():
         (home / "entry.py").write_text(f"import steps\n\n\nclass Entry(steps.{handler}):\n    pass\n")
