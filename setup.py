@@ -54,7 +54,7 @@ EXTRAS["test"] = [
     "torch-workflow-archiver",
     "tritonclient[http,grpc]",
 ]
-EXTRAS["benchmark"] = [*EXTRAS["test"], "matplotlib", "litserve"]
+EXTRAS["benchmark"] = [*EXTRAS["test"], "matplotlib"]
 EXTRAS["lint"] = [
     "ruff",
     "mypy",

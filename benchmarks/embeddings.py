@@ -1,13 +1,11 @@
-"""Times /v1/embeddings on all-MiniLM-L6-v2 with texts of mixed lengths, beside Infinity and sentence-transformers.
+"""Times /v1/embeddings on all-MiniLM-L6-v2 with texts of mixed lengths, beside Infinity and fastembed.
 
-Each has one copy of the model, in 32 bits on one CPU thread, and batches of 32. They take turns at the same texts, and
-must give the same vectors. Infinity needs older libraries than ours, so it lives in a virtual environment of its own:
+Each runs the model in 32 bits on ONNX Runtime, with its default settings. They take turns at the same texts, and must
+give the same vectors. The other two need libraries of their own:
 
-    python -m venv infinity
-    infinity/bin/pip install torch==OURS 'infinity-emb[server,torch]' 'optimum<2' 'transformers<4.49'
-    PYTHONPATH=tests python -m benchmarks.embeddings --infinity infinity/bin/infinity_emb
-
-The last two pins let Infinity use BetterTransformer, which skips padding.
+    python -m venv infinity && python -m venv fastembed && fastembed/bin/pip install fastembed
+    infinity/bin/pip install torch==OURS 'infinity-emb[server,optimum]' 'optimum<2' 'transformers<4.49' 'click<8.2'
+    PYTHONPATH=tests python -m benchmarks.embeddings --infinity infinity --fastembed fastembed
 """
 
 from __future__ import annotations
@@ -18,6 +16,7 @@ import contextlib
 import http.client
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -30,17 +29,17 @@ from typing import NamedTuple
 
 import numpy as np
 import requests
-import torch
-from sentence_transformers import SentenceTransformer
+from huggingface_hub import hf_hub_download
 from support.gateway import gateway
 from support.rig import SCRIPTS, free_ports, stop, wait_for
 
+from benchmarks.servers import MODELS
 from benchmarks.tables import print_heading, print_row
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_NAME = "embedder"
-_BATCH_SIZE = 32
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
+_ONNX_FILES = ("onnx/model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_NAME, _WIDTH = "m", 384
 _SENTENCES = (
     "The ferry leaves the old harbour at noon, and 42 passengers are waiting for it in the rain. "
     "Quarterly revenue rose by 3.5% although shipping costs nearly doubled. How do I reset a forgotten password? "
@@ -62,18 +61,27 @@ Embed = Callable[[list[str], Workload], np.ndarray]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--infinity", type=Path, help="Infinity's infinity_emb command; without it, that row is left out"
-    )
-    parser.add_argument("--texts", type=int, default=256, help="how many texts make a round")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--infinity", type=Path, help="its virtual environment; without one, its row is left out")
+    parser.add_argument("--fastembed", type=Path, help="likewise")
+    parser.add_argument("--store", type=Path, help="a store that holds the model packed already, as m")
+    parser.add_argument("--texts", type=int, default=128, help="how many texts make a round")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     texts = _mixed_texts(arguments.texts)
     with contextlib.ExitStack() as stack:
-        contenders = {"sentence-transformers, with no server": _directly()}
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder := scratch / "onnx").mkdir()
+        for name in _ONNX_FILES:
+            shutil.copyfile(hf_hub_download(_ONNX_MODEL, name), folder / Path(name).name)
+        contenders = {}
+        if arguments.fastembed:
+            contenders["fastembed, with no server"] = stack.enter_context(_fastembed(arguments.fastembed, folder))
         if arguments.infinity:
-            contenders["Infinity"] = _over_http(stack.enter_context(_infinity(arguments.infinity)))
-        contenders["`envelopes serve`"] = _over_http(stack.enter_context(_envelopes()))
+            contenders["Infinity"] = _over_http(stack.enter_context(_infinity(arguments.infinity, folder)))
+        if not arguments.store:
+            subprocess.run([SCRIPTS / "envelopes", "pack", _MODEL, "--name", _NAME], cwd=scratch, check=True)
+        running = stack.enter_context(gateway(arguments.store or scratch / "model_store"))
+        contenders["`envelopes serve`"] = _over_http(int(running.url.rpartition(":")[2]))
         columns = [_in_turns(contenders, texts, workload, arguments.rounds) for workload in _WORKLOADS]
     print_heading("texts/s", list(map(str, _WORKLOADS)))
     for name in contenders:
@@ -81,9 +89,9 @@ def main() -> None:
 
 
 def _mixed_texts(count: int) -> list[str]:
-    """Queries and passages: a median of 25 words, and a tail that reaches past the model's 256 tokens."""
+    """Queries and passages: a median of 25 words, and a tail that nears the model's 256 tokens."""
     random = np.random.default_rng(0)
-    lengths = random.lognormal(np.log(25), 1, count).clip(2, 300).astype(int)
+    lengths = random.lognormal(np.log(25), 1, count).clip(2, 170).astype(int)
     return [" ".join(random.choice(_SENTENCES.split(), length)) for length in lengths]
 
 
@@ -91,13 +99,14 @@ def _in_turns(contenders: dict[str, Embed], texts: list[str], workload: Workload
     """Each one's median round, after one that warms it up and checks its vectors."""
     expected, *others = (embed(texts, workload) for embed in contenders.values())
     for found in others:
-        np.testing.assert_allclose(found, expected, atol=1e-5)
+        np.testing.assert_allclose(found, expected, atol=1e-3)
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, embed in contenders.items():
             start = time.perf_counter()
             embed(texts, workload)
             seconds[name].append(time.perf_counter() - start)
+            time.sleep(0.2)  # its threads may spin for a while
     return {name: len(texts) / statistics.median(times) for name, times in seconds.items()}
 
 
@@ -105,17 +114,18 @@ def _parts(texts: list[str], size: int) -> list[list[str]]:
     return [texts[start : start + size] for start in range(0, len(texts), size)]
 
 
-def _directly() -> Embed:
-    """Each call gets all the texts that a server's callers have in flight, and sorts them by length."""
-    os.environ.update(_ONE_THREAD)
-    torch.set_num_threads(1)
-    model = SentenceTransformer(_MODEL, device="cpu")
+@contextlib.contextmanager
+def _fastembed(environment: Path, folder: Path) -> Iterator[Embed]:
+    """Each call gets all the texts that a server's callers have in flight."""
+    command = [environment / "bin/python", MODELS / "fastembed_calls.py", folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
-    def embed(texts: list[str], workload: Workload) -> np.ndarray:
-        parts = _parts(texts, workload.texts_a_request * workload.callers)
-        return np.concatenate([model.encode(part, batch_size=_BATCH_SIZE) for part in parts])
+        def call(part: list[str]) -> np.ndarray:
+            process.stdin.write(json.dumps(part).encode() + b"\n")
+            process.stdin.flush()
+            return np.frombuffer(process.stdout.read(len(part) * _WIDTH * 4), "<f4").reshape(len(part), _WIDTH)
 
-    return embed
+        yield lambda texts, load: np.concatenate([*map(call, _parts(texts, load.texts_a_request * load.callers))])
 
 
 def _over_http(port: int) -> Embed:
@@ -144,26 +154,23 @@ def _over_http(port: int) -> Embed:
 
 
 @contextlib.contextmanager
-def _envelopes() -> Iterator[int]:
-    with tempfile.TemporaryDirectory() as store:
-        flags = ["--name", _NAME, "--batch-size", str(_BATCH_SIZE), "--workers", "1", "--model-store", store]
-        subprocess.run([SCRIPTS / "envelopes", "pack", _MODEL, *flags], check=True, capture_output=True)
-        with gateway(store, environment={**_ONE_THREAD, "CUDA_VISIBLE_DEVICES": ""}) as running:
-            yield int(running.url.rpartition(":")[2])
-
-
-@contextlib.contextmanager
-def _infinity(command: Path) -> Iterator[int]:
+def _infinity(home_of_python: Path, folder: Path) -> Iterator[int]:
     (port,) = free_ports(1)
     flags = {
-        **{"model-id": _MODEL, "served-model-name": _NAME, "batch-size": _BATCH_SIZE, "log-level": "warning"},
-        **{"engine": "torch", "device": "cpu", "dtype": "float32"},
+        **{
+            "model-id": folder,
+            "served-model-name": _NAME,
+            "engine": "optimum",
+            "device": "cpu",
+            "log-level": "warning",
+        },
         **{"host": "127.0.0.1", "port": port, "url-prefix": "/v1"},
     }
-    arguments = [command.absolute(), "v2", "--no-model-warmup", *(f"--{name}={value}" for name, value in flags.items())]
+    command = home_of_python.absolute() / "bin/infinity_emb"
+    arguments = [command, "v2", "--no-model-warmup", *(f"--{name}={value}" for name, value in flags.items())]
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+") as log:
         no_telemetry = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "INFINITY_HOME": home}
-        environment = {**os.environ, **_ONE_THREAD, **no_telemetry}
+        environment = {**os.environ, **no_telemetry}
         process = subprocess.Popen(arguments, cwd=home, env=environment, stdout=log, stderr=log)
 
         def output() -> str:

@@ -44,7 +44,7 @@ def in_turns(
     loads: Mapping[str, Load], connections: int, seconds: int, rounds: int = 5, warm_up_rounds: int = 4
 ) -> dict[str, Measurement]:
     """Each load's median round. They take turns, so that a machine whose speed drifts favours none of them."""
-    for load in loads.values():
+    for load in loads.values() if warm_up_rounds else ():
         load(connections, warm_up_rounds * seconds)  # for Java's compiler, above all
     measured = [{name: load(connections, seconds) for name, load in loads.items()} for _ in range(rounds)]
     return {name: sorted(one[name] for one in measured)[rounds // 2] for name in loads}
