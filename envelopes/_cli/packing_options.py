@@ -55,30 +55,38 @@ def packing_options(command: _Command) -> _Command:
 
 def read_order(model: str | None, options: Mapping[str, Any], store: Path, force: bool, verbose: bool) -> Order:
     """Raises ValueError for a mistake."""
-    from envelopes._pack import sources
-    from envelopes._pack.order import Order, checked_label, default_name
+    from envelopes._pack.order import (
+        Kind,
+        Order,
+        checked_label,
+        default_name,
+        find_code,
+        find_handler,
+        find_model,
+        is_handler,
+    )
 
     handler, model_file, name, version = (options[key] for key in ("handler", "model_file", "name", "version"))
-    if model is not None and sources.is_handler(model):
+    if model is not None and is_handler(model):
         if handler:
             raise ValueError(f"{model} and --handler are both handlers; a model's class goes in --model-file")
         model, handler = None, model
-    source = None if model is None else sources.find_model(model)
-    code = None if handler is None else sources.find_handler(handler)
-    if source and source.path and code and source.kind is sources.Kind.ONNX and source.path.suffix.lower() != ".onnx":
-        source = source._replace(kind=sources.Kind.OTHER)  # other protobufs start alike, and the handler knows best
+    source = None if model is None else find_model(model)
+    code = None if handler is None else find_handler(handler)
+    if source and source.path and code and source.kind is Kind.ONNX and source.path.suffix.lower() != ".onnx":
+        source = source._replace(kind=Kind.OTHER)  # other protobufs start alike, and the handler knows best
     if not (named := source or code):
         raise ValueError("name what to pack, as in: envelopes pack model.pt2")
-    if source and source.kind is sources.Kind.HUGGINGFACE:
+    if source and source.kind is Kind.HUGGINGFACE:
         require_extra("huggingface", f"{model}, as a Hugging Face model,", "transformers", "huggingface_hub", "PIL")
-    if source and source.kind is sources.Kind.ONNX and not code:
+    if source and source.kind is Kind.ONNX and not code:
         require_extra("onnx", f"{model}, as an ONNX file,", "onnxruntime", "onnx")
-    if source and source.kind is sources.Kind.TABLE and not code:
+    if source and source.kind is Kind.TABLE and not code:
         require_extra("tables", f"{model}, as a model of tables,", "sklearn", "pandas")
     return Order(
         model=source,
         handler=code,
-        model_class=sources.find_code(model_file, "--model-file takes a Python file") if model_file else None,
+        model_class=find_code(model_file, "--model-file takes a Python file") if model_file else None,
         name=checked_label("--name", default_name(named.name) if name is None else name),
         version=checked_label("--version", "1.0" if version is None else version),
         store=store,

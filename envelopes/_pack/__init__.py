@@ -1,1 +1,1 @@
-"""Reads and writes `.mar` archives."""
+"""`envelopes pack`: makes an archive of a model."""

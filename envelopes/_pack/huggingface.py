@@ -9,8 +9,8 @@ from typing import Any
 
 from envelopes._pack.errors import PackError
 from envelopes._pack.hub import downloaded
-from envelopes._pack.onnx_repository import add_graph
-from envelopes._pack.sources import ModelSource
+from envelopes._pack.onnx_files import add_graph
+from envelopes._pack.order import ModelSource
 from envelopes._pack.stage import Stage
 
 # Neither code, nor a trainer's pickles, nor data that lies beside the model: only what loading it takes, and the

@@ -1,12 +1,14 @@
-"""Packs a model: stages its files, tries it in a process of its own, and has TorchServe's archiver write it."""
+"""Packs a model: stages its files, tries it in a process of its own, and gives the archive its place in a store."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import shutil
 import subprocess
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
@@ -14,14 +16,14 @@ import yaml
 from model_archiver import ModelArchiverConfig
 from model_archiver.model_packaging_utils import ModelExportUtils
 
-from envelopes._archive import MANIFEST
+from envelopes._archive import MANIFEST, archives_in, read_archive
 from envelopes._client.input_files import open_input
-from envelopes._pack import handler_file, huggingface, model_config, onnx_files, publishing
+from envelopes._pack import handler_file, huggingface, model_config, onnx_files
 from envelopes._pack.errors import MissingModule, PackError
-from envelopes._pack.order import Order
-from envelopes._pack.sources import Kind, needs_more
+from envelopes._pack.order import Kind, Order, needs_more
 from envelopes._pack.stage import CONFIG_FILE, GRAPH_DATA_FILE, GRAPH_FILE, HANDLER_FILE, MODEL_CLASS_FILE, Stage
 from envelopes._pack.trial_process import Findings, TrialPlan, TrialProcess
+from envelopes._tensors.errors import ConfigError
 from envelopes.packed import _RECIPE_FILE
 
 _SUFFIXES = {Kind.EXPORT: ".pt2", Kind.TORCHSCRIPT: ".pt", Kind.ONNX: ".onnx"}  # which the loaders go by
@@ -39,7 +41,7 @@ class _Staged(NamedTuple):
 
 def pack(order: Order, trial: TrialProcess, paths_read: set[Path], say: Callable[[str], None]) -> tuple[Path, Findings]:
     """The store is touched only once all else has worked. `paths_read` is filled even if that fails."""
-    publishing.replaced_by(order)
+    replaced_by(order)
     config = model_config.ordered_config(order)
     samples = [open_input(argument)._replace(csv_header=order.csv_header) for argument in order.samples]
     if order.csv_header and all(sample.media_type != "text/csv" for sample in samples):
@@ -73,7 +75,7 @@ def pack(order: Order, trial: TrialProcess, paths_read: set[Path], say: Callable
         (stage.folder / MANIFEST).unlink()  # the archiver writes it
         # Its command would copy everything again, through a shared temporary folder. Weights do not compress.
         ModelExportUtils.archive(temporary, order.name, str(stage.folder), manifest, "zip-store")
-        target = publishing.publish(scratch / f"{order.name}.mar", order)
+        target = publish(scratch / f"{order.name}.mar", order)
     imported = [f"The archive also holds {', '.join(stage.modules)}, which its code imports."] if stage.modules else []
     return target, findings._replace(notes=[*imported, *model_config.doubts_about(config), *findings.notes])
 
@@ -200,3 +202,49 @@ def _advice(order: Order, failure: str) -> str:
     if kind is Kind.ONNX:
         return "; an ONNX file needs onnxruntime, which is in the [onnx] extra"
     return "; give the model's class with --model-file" if kind is Kind.CHECKPOINT else ""
+
+
+def replaced_by(order: Order) -> list[Path]:
+    """The store's archives of this name and version, in any format. No server takes a store that holds two."""
+    store, name, version = order.store, order.name, order.version
+    nearest = next(folder for folder in (store, *store.absolute().parents) if folder.exists())
+    if not nearest.is_dir():
+        raise PackError(f"--model-store must be a folder, and {nearest} is a file")
+    found = []
+    for path in archives_in(store) if store.exists() else ():
+        try:
+            archive = read_archive(path)
+        except ConfigError as error:
+            if path.name.removesuffix(".mar").removesuffix(".tar.gz") in (name, f"{name}-{version}"):
+                raise PackError(f"{error}; it may hold {name} {version}, so take it out of the store") from None
+            continue
+        if archive.name == name and archive.is_workflow:
+            raise PackError(f"{path} holds a workflow named {name}; give another --name")
+        if (archive.name, archive.version) == (name, version):
+            if path.is_dir():
+                raise PackError(f"the folder {path} holds {name} {version}; remove it, or give another --version")
+            if not order.force:
+                raise PackError(f"{path} holds {name} {version}; give another --version, or --force to replace it")
+            found.append(path)
+    return found
+
+
+def publish(archive: Path, order: Order) -> Path:
+    """The archive appears whole or not at all. It is named after the slow copy, as another pack may end meanwhile."""
+    order.store.mkdir(parents=True, exist_ok=True)
+    partial = order.store / f".{uuid.uuid4().hex}.partial"
+    try:
+        shutil.move(archive, partial)
+        replaced = replaced_by(order)
+        target = next((path for path in replaced if path.suffix == ".mar"), None) or _free_place(order)
+        for path in {*replaced} - {target}:
+            path.unlink()
+        return partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _free_place(order: Order) -> Path:
+    versioned = f"{order.name}-{order.version}"
+    stems = itertools.chain([order.name, versioned], (f"{versioned}-{n}" for n in itertools.count(2)))
+    return next(path for stem in stems if not (path := order.store / f"{stem}.mar").exists())

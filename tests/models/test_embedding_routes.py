@@ -11,9 +11,9 @@ from models.tiny import BERT, TEXTS, edit, saved, served, served_by_recipe
 from packing.tools import loaded, succeeds
 from sentence_transformers import SentenceTransformer
 
-from envelopes._pack import huggingface, onnx_repository
+from envelopes._pack import huggingface, onnx_files
 from envelopes._pack.errors import PackError
-from envelopes._pack.sources import find_model
+from envelopes._pack.order import find_model
 from envelopes._pack.stage import Stage
 from envelopes.testing import message
 
@@ -140,14 +140,14 @@ class TestAGraphAlone:
         folder = converted(original, tmp_path / "m", last_hidden_state=lambda found: found)
         edit(folder / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
         (folder / "README.md").write_text("---\nbase_model:\n- some/original\n---\n")
-        monkeypatch.setattr(onnx_repository, "downloaded", lambda name, _: {"some/original": original}[name])
+        monkeypatch.setattr(onnx_files, "downloaded", lambda name, _: {"some/original": original}[name])
         found = ask(staged(folder), "tei-embed", inputs=TEXTS, prompt_name="query")
         np.testing.assert_allclose(found, embedder[1].encode_query(TEXTS), atol=1e-5)
 
         def absent(*_):
             raise PackError("404")
 
-        monkeypatch.setattr(onnx_repository, "downloaded", absent)
+        monkeypatch.setattr(onnx_files, "downloaded", absent)
         with pytest.raises(PackError, match=r"how to pool .* some/original"):
             staged(folder)
 

@@ -11,7 +11,7 @@ import torch
 from packing.tools import fails, loaded, succeeds, tensors_of
 
 from envelopes._pack.errors import PackError
-from envelopes._pack.trial.weights import load_weights
+from envelopes._pack.trial.checkpoints import load_weights
 
 NET = """import torch
 

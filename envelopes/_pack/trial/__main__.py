@@ -22,9 +22,8 @@ from envelopes._pack.trial import (
     tables,
     torchscript,
 )
-from envelopes._pack.trial.explaining import causes_of
 from envelopes._pack.trial.parts import link_to_store
-from envelopes._pack.trial.workbench import Workbench
+from envelopes._pack.trial.workbench import Workbench, causes_of
 from envelopes._pack.trial_process import Findings, TrialPlan
 from envelopes._pipelines.local import linked
 from envelopes._schema.schema import ARCHIVE_FILE

@@ -96,7 +96,7 @@ def tune(bench: Workbench, schema: Schema, in_case: Callable[[Findings | PackErr
     typical = probes.typical_calls(bench, schema) if is_timed else []
     seconds = _choose_batching(bench, schema, typical[0]) if typical else 0
     plain = bench.findings()
-    if level == "off" or (bench.handler.graph and not is_lossy):
+    if level == "off" or bench.handler.weights is None:  # an ONNX file, or a table model
         return plain
     if not obstacle and not bench.plan.optimize and seconds < _QUICK_SECONDS:
         obstacle = "a call takes under a millisecond as it is"

@@ -1,10 +1,11 @@
-"""The archive under trial: loads it as TorchServe's worker does, and sends it requests."""
+"""The archive under trial: loads it as TorchServe's worker does, sends it requests, and puts its errors in one line."""
 
 from __future__ import annotations
 
 import json
 import logging
 import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Callable
@@ -15,14 +16,13 @@ from envelopes import packed
 from envelopes._client.inputs import request_body
 from envelopes._pack import handler_file
 from envelopes._pack.errors import PackError
-from envelopes._pack.stage import GRAPH_DATA_FILE, GRAPH_FILE, HANDLER_FILE
-from envelopes._pack.trial.explaining import MAX_REASON, explained
+from envelopes._pack.stage import GRAPH_DATA_FILE, GRAPH_FILE, HANDLER_FILE, MODEL_CLASS_FILE
 from envelopes._pack.trial_process import Findings, TrialPlan
 from envelopes._protocols import v2
 from envelopes._protocols.detect import DIALECT_HEADER, SCHEMA_QUERY
 from envelopes._protocols.streams import V2_PIECES, read_pieces
 from envelopes._schema.schema import Schema
-from envelopes._tensors.errors import RequestError
+from envelopes._tensors.errors import ConfigError, EnvelopeError, RequestError
 from envelopes._tensors.messages import JSON_HEADERS, Message, Reply
 from envelopes._tensors.settings import Settings
 from envelopes._tensors.tensor import Tensor
@@ -30,6 +30,11 @@ from envelopes._worker.envelope import handler_of
 from envelopes._worker.hosting import host_archive
 
 Call = Mapping[str, Tensor]
+MAX_REASON = 500
+_ADVICE: dict[type, str] = {
+    ModuleNotFoundError: "; install it, or add it with --extra-files or --requirements-file",
+    FileNotFoundError: "; add the file with --extra-files",
+}
 
 
 class SampleFailed(PackError):
@@ -156,3 +161,43 @@ class _LastFault(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.error = sys.exc_info()[1] or self.error
+
+
+def explained(error: BaseException, folder: Path) -> str:
+    """The error, and the one that began its chain, each with its place in the user's code."""
+    chain = causes_of(error)
+    if len(chain) > 1 and _files_and_lines(error)[-1:] and _files_and_lines(error)[-1][0] == folder / HANDLER_FILE:
+        del chain[0]  # our own wrapping of an ImportError
+    last, first = chain[0], chain[-1]
+    text = _described(last, folder)
+    if first is not last:
+        text += f", first caused by {_described(first, folder)}"
+    return text + (_ADVICE.get(type(last)) or _ADVICE.get(type(first), ""))
+
+
+def causes_of(error: BaseException) -> list[BaseException]:
+    """`error`, and those that Python's traceback would show before it, back to the first."""
+    chain = [error]
+    while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
+        if cause in chain:
+            break
+        chain.append(error := cause)
+    return chain
+
+
+def _described(error: BaseException, folder: Path) -> str:
+    lines = str(error).replace(f"{folder}/", "").strip().splitlines() or [""]
+    # TorchScript puts a traceback of its own before the error.
+    text = lines[-1] if "TorchScript" in lines[0] else " ".join(" ".join(lines).split())
+    if not isinstance(error, (ConfigError, EnvelopeError)):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    places = [
+        f" ({path.relative_to(folder)}, line {line})"
+        for path, line in _files_and_lines(error)
+        if path.is_relative_to(folder) and path.name not in (HANDLER_FILE, MODEL_CLASS_FILE)
+    ]
+    return f"{text:.{MAX_REASON}}{''.join(places[-1:])}"
+
+
+def _files_and_lines(error: BaseException) -> list[tuple[Path, int | None]]:
+    return [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]

@@ -1,8 +1,9 @@
-"""Reads the parameters of a request to a task."""
+"""Reads the parameters of a request to a task, and advises a caller who sent text in place of a file."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -21,6 +22,7 @@ _IDLE_VALUES: dict[str, Any] = {
     **{"aggregation_strategy": "simple", "precision": "float32", "truncation": True, "skip_special_tokens": True},
     "exclude_input_in_output": True,
 }
+_NAME_OR_ADDRESS = re.compile(rb"https?://.*|.{1,4096}\.\w{2,4}")  # base64 has no dots
 
 
 class TaskParameters:
@@ -88,3 +90,10 @@ def is_text(value: object) -> bool:
         return isinstance(value, str) and value.encode() is not None
     except UnicodeEncodeError:
         return False
+
+
+def advice_for(element: bytes) -> str:
+    """The end of a sentence, or nothing."""
+    if _NAME_OR_ADDRESS.fullmatch(element):
+        return "; send the file's bytes, not its name or address"
+    return '; mark base64 with the parameter content_type: "base64"' if element and element.isascii() else ""

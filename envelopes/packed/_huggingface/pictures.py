@@ -16,8 +16,7 @@ from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import RequestError
 from envelopes._tensors.results import json_tensor
 from envelopes.packed._huggingface.classification import classified
-from envelopes.packed._huggingface.file_advice import advice_for
-from envelopes.packed._huggingface.parameters import TaskParameters
+from envelopes.packed._huggingface.parameters import TaskParameters, advice_for
 from envelopes.packed._huggingface.task import OFFLINE, Task
 
 # Pillow knows dozens more, and hands some of them to other programs.
@@ -49,7 +48,9 @@ class ImageClassifier(Task):
     def run_pictures(self, elements: Array, output: str) -> torch.Tensor:
         results = []
         count = _PICTURES_PER_CPU_PASS if self.device.type == "cpu" else _PICTURES_PER_GPU_PASS
-        for part in self.in_slices(list(enumerate(elements)), 1 if self.rounds_by_pass else count):
+        if self.rounds_by_pass or (self.graph and "optimize" not in self.recipe):  # another's graph may round too
+            count = 1
+        for part in self.in_slices(list(enumerate(elements)), count):
             # One at a time: a decoded photograph is hundreds of times the size of the model's input.
             pixels = [self.pixels(decoded("image", index, element)) for index, element in part]
             for _, alike in groupby(pixels, key=torch.Tensor.size):  # a processor that does not crop keeps proportions

@@ -21,7 +21,7 @@ import numpy as np
 
 from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import RequestError
-from envelopes.packed._huggingface.file_advice import advice_for
+from envelopes.packed._huggingface.parameters import advice_for
 
 # FFmpeg knows hundreds more, and some are playlists, which name other files and addresses.
 _ONLY_THESE_FORMATS = {"format_whitelist": "wav,mp3,flac,ogg,mov,matroska", "protocol_whitelist": "none"}
