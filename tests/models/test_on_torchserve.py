@@ -19,7 +19,19 @@ pytestmark = pytest.mark.server
 def url(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     (folder / "slow.yaml").write_text("maxBatchDelay: 300")  # so that concurrent requests do share a batch
-    succeeds("pack", MODEL, "--name", "embedder", "--batch-size", len(TEXTS), "--config-file", "slow.yaml", cwd=folder)
+    succeeds(
+        "pack",
+        MODEL,
+        "--name",
+        "embedder",
+        "--optimize",
+        "off",
+        "--batch-size",
+        len(TEXTS),
+        "--config-file",
+        "slow.yaml",
+        cwd=folder,
+    )
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "empty")}
     with torchserve({}, store=folder / "model_store", wait=["embedder"], environment=offline) as running:
         yield running.url

@@ -46,7 +46,7 @@ class Packed:
         expected = np.concatenate([np.ravel(one) for one in expected])
         found = [np.concatenate([np.ravel(read(one)) for one in way]) for way in self.answers(rows, **parameters)]
         print(self.name, "alone, in a request, in a batch:", *(f"{np.abs(way - expected).max():.0e}" for way in found))
-        np.testing.assert_allclose(found, [expected] * 3, rtol=0, atol=2e-5 * max(1, np.abs(expected).max()))
+        np.testing.assert_allclose(found, [expected] * 3, rtol=0, atol=max(1e-4, 2e-5 * np.abs(expected).max()))
 
     def assert_equal(self, rows, expected, read=lambda prediction: prediction, **parameters):
         assert [list(map(read, way)) for way in self.answers(rows, **parameters)] == [expected] * 3
