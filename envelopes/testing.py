@@ -21,12 +21,14 @@ from ts.context import Context
 from ts.metrics.metrics_store import MetricsStore
 
 from envelopes._archive import read_archive
+from envelopes._client.inputs import input_tensors, request_body
 from envelopes._pipelines.local import LocalLink, ModelFolder, Relay, linked
 from envelopes._protocols import v2
 from envelopes._protocols.call import PROTOCOL_ROUTE
 from envelopes._protocols.npy import NPY_MAGIC
 from envelopes._protocols.streams import V2_PIECES, read_pieces
 from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER
+from envelopes._schema.signature import Signature
 from envelopes._tensors.errors import ConfigError
 from envelopes._tensors.messages import JSON_HEADERS, Message, Reply
 from envelopes._tensors.tensor import NO_PARAMETERS, Parameters, Tensor
@@ -113,11 +115,11 @@ class LocalModel:
 
     def infer(self, inputs: Mapping[str, Any], parameters: Parameters = NO_PARAMETERS) -> dict[str, Any]:
         """Sends arrays, torch tensors or strings over v2, and returns arrays. An error is an `AssertionError`."""
-        return _arrays(_checked(self.send(_v2_message(inputs, parameters))))
+        return _arrays(_checked(self.send(self._v2_message(inputs, parameters))))
 
     def stream(self, inputs: Mapping[str, Any], parameters: Parameters = NO_PARAMETERS) -> Iterator[Any]:
         """As `infer`, with each piece that `predict` yields, when it is asked for. A row handler's chunks are bytes."""
-        sent = _v2_message(inputs, parameters)
+        sent = self._v2_message(inputs, parameters)
         with closing(self._exchange(sent._replace(headers={**sent.headers, "accept": V2_PIECES}))) as replies:
             for reply, is_chunk in replies:
                 if is_chunk:
@@ -145,7 +147,7 @@ class LocalModel:
         if len(requests) > self._batch_size:
             wanted = f"batch_size={len(requests)}" if self._folder else f"config={{'batchSize': {len(requests)}}}"
             raise ValueError(f"{len(requests)} requests need {wanted} to be one batch")
-        messages = [one if isinstance(one, Message) else _v2_message(one, NO_PARAMETERS) for one in requests]
+        messages = [one if isinstance(one, Message) else self._v2_message(one, NO_PARAMETERS) for one in requests]
         messages = [one._replace(id=one.id or f"request-{index}") for index, one in enumerate(messages)]
         for index, (one, batched) in enumerate(zip(messages, self._send_unchecked(messages))):
             alone, together = _content(self.send(one)), _content(batched)
@@ -165,6 +167,16 @@ class LocalModel:
         finally:
             self._run(relay.close)
         yield call.reply or Reply(b"no reply", status=500), False
+
+    def _v2_message(self, inputs: Any, parameters: Parameters) -> Message:
+        if hasattr(inputs, "columns"):
+            takes = self._host.batcher.model.takes if self._host.batcher else Signature()
+            return Message(*request_body(input_tensors(inputs, takes), True, None, parameters, ()))
+        tensors = [Tensor(name, data) for name, data in inputs.items()]
+        # Text goes as JSON, which is how a row handler comes to see a `str`.
+        is_text = any(_starts_with_text(data) for data in inputs.values())
+        parameters = {**parameters, "binary_data_output": True}
+        return Message(*v2.write_request(tensors, binary=not is_text, parameters=parameters))
 
     def _send_unchecked(self, messages: Sequence[Message]) -> list[Reply]:
         """A worker's own check of its first shared calls would hide the fault that the caller is looking for."""
@@ -203,14 +215,6 @@ def _link_to(models: Mapping[str, Any] | None) -> LocalLink | None:
         return loaded.get(name)
 
     return LocalLink(find, "it is not in LocalModel's models")
-
-
-def _v2_message(inputs: Mapping[str, Any], parameters: Parameters) -> Message:
-    tensors = [Tensor(name, data) for name, data in inputs.items()]
-    # Text goes as JSON, which is how a row handler comes to see a `str`.
-    is_text = any(_starts_with_text(data) for data in inputs.values())
-    body, headers = v2.write_request(tensors, binary=not is_text, parameters={**parameters, "binary_data_output": True})
-    return Message(body, headers)
 
 
 def _starts_with_text(data: Any) -> bool:

@@ -12,7 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 # The other pages' examples need a server, and run with the tests of their subjects.
-@pytest.mark.parametrize("page", ["handlers", "dialects", "schemas", "pipelines"])
+@pytest.mark.parametrize("page", ["handlers", "dialects", "schemas", "pipelines", "tables"])
 def test_examples_run(page):
     examples = blocks(f"docs/{page}.md", "python")
     assert examples

@@ -33,6 +33,7 @@ class ReplyOptions(NamedTuple):
     binary_output: bool
     sagemaker_framing: bool
     stream_type: str = ""  # one of STREAM_TYPES, if the caller asked for a stream
+    nan_literals: bool = False  # an event cannot be binary, so whoever asked for that gets `Infinity`, not null
 
     def for_id(self, id: str) -> ReplyOptions:
         return self._replace(id=id)
@@ -69,7 +70,7 @@ def from_frame(document: Any, binary: BinarySection, message: Message, model: Mo
     if best in STREAM_TYPES:
         is_binary = best == V2_PIECES  # an event is text
         wanted = [one._replace(binary=is_binary) for one in found.wanted]
-        options = ReplyOptions(found.id or message.id, wanted, is_binary, False, best)
+        options = ReplyOptions(found.id or message.id, wanted, is_binary, False, best, found.binary_output)
         return Request(found.inputs, found.parameters, options, found.extra_keys)
     sagemaker_framing = message.media_type == SAGEMAKER_BINARY or SAGEMAKER_BINARY in accept
     options = ReplyOptions(found.id or message.id, found.wanted, found.binary_output, sagemaker_framing)
@@ -77,14 +78,19 @@ def from_frame(document: Any, binary: BinarySection, message: Message, model: Mo
 
 
 def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
-    request_id, wanted, binary_output, sagemaker_framing, _ = request.reply_options
+    request_id, wanted, binary_output, sagemaker_framing, _, nan_literals = request.reply_options
     if wanted:
         chosen: Iterable[tuple[Tensor, bool]] = [(_wanted_tensor(outputs, one), one.binary) for one in wanted]
     else:
         chosen = zip(outputs.values(), repeat(binary_output))
     head = {"id": request_id, "model_name": model.name, "model_version": model.version}
     body, headers = v2.write_response(
-        head, chosen, outputs.parameters, stock=model.settings.stock, sagemaker=sagemaker_framing
+        head,
+        chosen,
+        outputs.parameters,
+        stock=model.settings.stock,
+        sagemaker=sagemaker_framing,
+        nan_literals=nan_literals,
     )
     return Reply(body, headers)
 

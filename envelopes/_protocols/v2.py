@@ -19,8 +19,9 @@ from envelopes._protocols.v2_tensors import (
 from envelopes._tensors.datatypes import Misfit
 from envelopes._tensors.errors import RequestError, quote
 from envelopes._tensors.json_reader import detached
+from envelopes._tensors.json_writer import write_json_with_nan
 from envelopes._tensors.limits import check_input_count
-from envelopes._tensors.messages import EMPTY, Message
+from envelopes._tensors.messages import EMPTY, JSON_HEADERS, Message
 from envelopes._tensors.raw import Buffer
 from envelopes._tensors.settings import Settings
 from envelopes._tensors.tensor import NO_PARAMETERS, Outputs, Parameters, Tensor
@@ -87,6 +88,7 @@ def write_response(
     *,
     stock: bool = False,
     sagemaker: bool = False,
+    nan_literals: bool = False,
 ) -> tuple[bytes, Mapping[str, str]]:
     """`head` has the id and the model's name and version, and is added to.
 
@@ -102,6 +104,8 @@ def write_response(
     if parameters:
         head["parameters"] = dict(parameters)
     head["outputs"] = entries
+    if nan_literals and not binary:
+        return write_json_with_nan(head), JSON_HEADERS
     return write_frame(head, binary, sagemaker)
 
 

@@ -2,13 +2,16 @@
 
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envelopes import Client, ClientError
+from envelopes import Client, ClientError, Tensor, TensorHandler
 from envelopes._client import answers
+from envelopes._client.inputs import request_body
 from envelopes._tensors.messages import error_reply
+from envelopes.testing import LocalModel
 
 PIECE = {
     "id": "1",
@@ -83,3 +86,16 @@ def test_only_the_last_raw_chunk_can_be_an_error():
     assert list(answers._raw_pieces([error, b"x" + BODY[:40], BODY[40:]], "m")) == [error, b"x", "é\u2028".encode()]
     with pytest.raises(ClientError, match="bad"):
         list(answers._raw_pieces([b"merged" + error], "m"))
+
+
+@pytest.mark.parametrize("datatype", ["FP16", "FP32", "FP64"])
+def test_an_infinity_in_a_piece_stays_one(datatype):
+    class Yields(TensorHandler):
+        def predict(self, inputs):
+            yield inputs
+
+    values = [np.inf, -np.inf, np.nan, 1.5]
+    body, headers = request_body([Tensor("x", values, None, datatype)], True, None, {}, ())
+    reply = LocalModel(Yields).send(body, {**headers, "Accept": "text/event-stream"})
+    (piece,) = answers._event_pieces([reply.body], "m")
+    np.testing.assert_array_equal(piece["x"], values)

@@ -193,6 +193,8 @@ def test_a_data_frame_with_no_schema_is_what_pandas_reads():
     pandas.testing.assert_frame_equal(tables[0], expected, rtol=1e-15, atol=0)
     assert model.send([{"x": 0.1, "text": "NA"}, {"x": None, "text": ""}, {"x": 1, "text": None}]).status == 200
     pandas.testing.assert_frame_equal(tables[1], pandas.DataFrame({"x": [0.1, None, 1], "text": ["NA", "", np.nan]}))
+    model.infer(tables[1])
+    pandas.testing.assert_frame_equal(tables[2], tables[1])
     assert "header" in model.send("1,2\n3,4", AS_JSON).json()["error"]
 
 
