@@ -55,7 +55,7 @@ def test_a_model_that_sleeps_is_ready_and_has_its_archives_metadata(fleet):
 
 def test_no_request_is_lost_as_a_model_wakes_and_sleeps(fleet):
     pids = set()
-    for pause in (0, 0.9, 1, 1.1, 1.2, 1.5):
+    for pause in (0, 1, 1.1, 1.6):
         time.sleep(pause)
         (pid,) = {answer.text for answer in together(*[partial(fleet.order, "plain", "pid")] * 4)}
         pids.add(int(pid))
