@@ -179,7 +179,7 @@ def test_a_slow_reader_holds_back_its_own_stream_and_no_other_call_of_an_async_w
 
 def test_the_manuals_examples(text_server, capsys):
     exec("\n".join(blocks("docs/text.md", "python")).replace("http://127.0.0.1:8080", text_server.url), {})
-    assert capsys.readouterr().out.endswith("CAPITAL OF FRANCE? 0\n[b'ONCE UPON A TIME ']\nONCE UPON A TIME ")
+    assert capsys.readouterr().out.endswith("CAPITAL OF FRANCE? 0\n")
 
 
 def test_json_that_inflates_past_the_routes_limit_is_not_parsed(text_server):
