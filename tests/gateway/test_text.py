@@ -128,6 +128,7 @@ def test_teis_info_is_of_the_model_that_is_named(text_server):
     assert [*info("/tei/reranker/info")["model_type"]] == ["reranker"]
     found = info("/info?model=embedder")
     assert (found["model_id"], found["model_type"]) == ("embedder", {"embedding": {"pooling": None}})
+    assert (found["version"], found["tokenization_workers"]) == (info("/v2")["version"], 1)
     assert post(text_server, "/tei/embedder/embed", json={"inputs": "a", "model": "reranker"}).status_code == 400
 
 

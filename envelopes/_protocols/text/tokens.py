@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import envelopes
 from envelopes._protocols.model import Model
 from envelopes._protocols.text import names
 from envelopes._protocols.text.answers import encoded
@@ -50,7 +49,6 @@ def parse_info(message: Message, model: Model) -> Request:
             "max_batch_requests": model.batch_size,
             "max_client_batch_size": model.settings.max_rows,
             "auto_truncate": facts.get("truncates"),
-            "version": envelopes.__version__,
         }
     )
 

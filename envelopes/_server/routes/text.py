@@ -13,7 +13,7 @@ from envelopes._engine.row_fields import fields_of
 from envelopes._protocols.call import Call
 from envelopes._protocols.text import names
 from envelopes._schema.schema import Schema
-from envelopes._server.data_plane import DataPlane
+from envelopes._server.data_plane import SERVER_METADATA, DataPlane
 from envelopes._server.http.request import HttpRequest, query_of
 from envelopes._server.http.routing import GET, POST, Route, document, plain_error, read_call
 from envelopes._server.observe.record import RequestRecord
@@ -53,7 +53,8 @@ async def info(plane: DataPlane, request: HttpRequest, record: RequestRecord, na
     if not isinstance(reply, Reply) or reply.status != 200 or record.servable is None:
         return reply
     queue_size, workers = record.servable.settings.queue_size, len(record.servable.workers)
-    return document({**reply.json(), "max_concurrent_requests": queue_size, "tokenization_workers": workers})
+    own = {"max_concurrent_requests": queue_size, "tokenization_workers": workers}
+    return document({**reply.json(), **own, "version": SERVER_METADATA["version"]})
 
 
 async def _infer_by_name(plane: DataPlane, record: RequestRecord, name: str | None, call: Call) -> Outcome:

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from envelopes._tensors.errors import RequestError
 from envelopes.packed._huggingface.parameters import TaskParameters
-
-if TYPE_CHECKING:
-    from envelopes.packed._huggingface.encoder import Encoder
 
 _TEIS_POOLINGS = {"lasttoken": "last_token"}
 
 
 class Tokens:
-    def __init__(self, task: Encoder) -> None:
+    def __init__(self, task: Any) -> None:
+        """`task` is the `Encoder` that holds this."""
         self._task = task
 
     def tokens(self, texts: list[str], adds_tokens: bool, prompt_name: str | None) -> list[list[dict[str, Any]]]:
