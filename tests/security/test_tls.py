@@ -55,7 +55,7 @@ def served(probe_store, pems):
     both = (pems / "server.key").read_bytes() + (pems / "server.pem").read_bytes()
     (pems / "both").write_bytes(b"\xef\xbb\xbf" + both.replace(b"\n", b"\r\n"))
     flags = ["--tls-cert", pems / "both", "--tls-key", pems / "both", "--api-key-file", pems / "keys"]
-    with gateway(probe_store, *flags, "--max-bytes", "1MiB", wait=None) as running:
+    with gateway(probe_store, *flags, "--max-bytes", "1MiB", "--stall-timeout", "2", wait=None) as running:
         yield over_tls(running, verify=pems / "server.pem")
 
 
@@ -179,6 +179,6 @@ def test_draining_waits_for_a_slow_reader(probe_store, pems):
             server.process.terminate()
             while piece := reply.read(1 << 19):
                 pieces.append(piece)
-                time.sleep(0.1 if server.process.poll() is not None else 0.7)
+                time.sleep(0.25 * (server.process.poll() is None))
         assert b"".join(pieces).count(b"x") >= size
         assert server.process.wait(30) == 0

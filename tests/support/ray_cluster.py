@@ -70,7 +70,8 @@ class Cluster:
         try:
             yield process, lambda: log.read_text(errors="replace")
         except BaseException:
-            print(log.read_text(errors="replace")[-8000:])
+            lines = log.read_text(errors="replace").splitlines()
+            print(*[line for line in lines if " -- POST " not in line][-80:], sep="\n")
             raise
         finally:
             process.kill()
