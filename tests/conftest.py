@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from support import warm
 from support.gateway import Hold, survivors
 from support.manual import ROOT
-from support.rig import HANDLERS, archive
+from support.rig import HANDLERS, archive, wait_for
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -54,6 +54,8 @@ def _no_process_is_left(pytestconfig):
     yield
     started = psutil.Process().children(recursive=True)
     pytestconfig.stash[TEMPLATES].close()
+    with contextlib.suppress(TimeoutError):  # a process that was killed takes a moment to go
+        wait_for(lambda: not survivors(started), 10)
     left = {}
     for process in survivors(started):
         with contextlib.suppress(psutil.NoSuchProcess):
