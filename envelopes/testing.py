@@ -31,6 +31,7 @@ from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER
 from envelopes._schema.signature import Signature
 from envelopes._tensors.errors import ConfigError
 from envelopes._tensors.messages import JSON_HEADERS, Message, Reply
+from envelopes._tensors.series import is_frame
 from envelopes._tensors.tensor import NO_PARAMETERS, Parameters, Tensor
 from envelopes._worker.envelope import Envelope
 from envelopes._worker.host import Host, call_of
@@ -169,8 +170,8 @@ class LocalModel:
         yield call.reply or Reply(b"no reply", status=500), False
 
     def _v2_message(self, inputs: Any, parameters: Parameters) -> Message:
-        if hasattr(inputs, "columns"):
-            takes = self._host.batcher.model.takes if self._host.batcher else Signature()
+        takes = self._host.batcher.model.takes if self._host.batcher else Signature()
+        if takes.follows_pandas or is_frame(inputs):
             return Message(*request_body(input_tensors(inputs, takes), True, None, parameters, ()))
         tensors = [Tensor(name, data) for name, data in inputs.items()]
         # Text goes as JSON, which is how a row handler comes to see a `str`.

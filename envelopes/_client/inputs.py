@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from datetime import date
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from envelopes._protocols import v2
-from envelopes._protocols.json_tensors import lone_input_name
+from envelopes._protocols.json_tensors import lone_input_name, read_rows
+from envelopes._protocols.v2_tensors import UNLIMITED
 from envelopes._schema.columns import column_array
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
-from envelopes._tensors.datatypes import DATATYPES, DTYPES, EXACT_FLOATS, FLOATS, Misfit, convert
+from envelopes._tensors.datatypes import DATATYPES, DTYPES, FLOATS, Misfit, convert
+from envelopes._tensors.series import cells, is_frame, is_series, plain, series_array
 from envelopes._tensors.tensor import Parameters, Tensor, arrived_as_text, is_torch_tensor, trusted_tensor, with_array
 
 _NUMPY_NAMES = frozenset(dtype.name for dtype in DTYPES.values()) - {"object"}
@@ -25,9 +25,13 @@ def needs_schema(inputs: Any) -> bool:
 
 
 def input_tensors(inputs: Any, takes: Signature) -> list[Tensor]:
+    if takes.follows_pandas and type(inputs) is list and inputs and all(type(row) is dict for row in inputs):
+        return list(
+            read_rows([{str(key): plain(one) for key, one in row.items()} for row in inputs], takes, UNLIMITED).values()
+        )
     if takes.follows_pandas and hasattr(inputs, "keys"):
         return [_table_column(str(name), column, takes.datatype_of(str(name))) for name, column in inputs.items()]
-    if hasattr(inputs, "columns"):
+    if is_frame(inputs):
         if [len(spec.shape) for spec in takes.specs] == [2] and takes.specs[0].name not in inputs.columns:
             (spec,) = takes.specs  # a matrix, which takes the columns in their order
             columns = [_column_tensor(str(name), column, spec).numpy().ravel() for name, column in inputs.items()]
@@ -56,7 +60,13 @@ def _is_untyped(value: Any) -> bool:
 
 
 def _has_gaps(value: Any) -> bool:
-    return value is None or hasattr(value, "isna") or (type(value) is list and any(one is None for one in value))
+    if type(value) is np.ndarray and value.dtype == object:
+        return not {str, bytes}.issuperset(map(type, value.flat))
+    return (
+        value is None
+        or is_series(value)
+        or (type(value) is list and any(one is None or type(one) is float for one in value))
+    )
 
 
 def _input_tensor(name: str, value: Any, declared: str | None) -> Tensor:
@@ -77,16 +87,13 @@ def _input_tensor(name: str, value: Any, declared: str | None) -> Tensor:
 
 
 def _table_column(name: str, column: Any, declared: str | None) -> Tensor:
-    """Numbers go as they are, for the server to convert. Dates go as the text that `to_csv` would write."""
-    dtype = getattr(column, "dtype", None)
-    if isinstance(column, Tensor) or (dtype is not None and str(dtype) in _NUMPY_NAMES) or is_torch_tensor(column):
+    """Numbers go as they are, for the server to convert."""
+    if isinstance(column, Tensor) or str(getattr(column, "dtype", None)) in _NUMPY_NAMES or is_torch_tensor(column):
         return Tensor(name, column)
-    if hasattr(column, "isna"):
-        is_time = column.dtype.kind in "Mm"
-        column = (column.astype(str) if is_time else column).astype(object).where(column.notna(), None)
-    values = [_plain(value) for value in np.asarray(column, object).reshape(-1)]
-    if not hasattr(column, "isna"):  # as in a tensor, whether or not the schema was asked for
-        values = [None if value == "" else value for value in values]
+    if is_series(column):
+        values = cells(column)
+    else:  # an empty text is a missing one, as in a tensor, whether or not the schema was asked for
+        values = [None if one == "" else one for one in map(plain, np.asarray(column, object).reshape(-1))]
     try:
         array = column_array(values, declared)
     except Misfit as problem:
@@ -95,19 +102,14 @@ def _table_column(name: str, column: Any, declared: str | None) -> Tensor:
     return trusted_tensor(name, array, DATATYPES[array.dtype], is_text=bytes not in map(type, values))
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, (date, np.datetime64)):
-        return str(value)
-    return value.item() if isinstance(value, np.generic) else float(value) if isinstance(value, Decimal) else value
-
-
 def _column_tensor(name: str, column: Any, spec: TensorSpec | None) -> Tensor:
-    """A DataFrame's dtypes are pandas' choice rather than the caller's, so a column takes the model's datatype.
-
-    As in CSV, a missing number is NaN and a missing text is empty.
-    """
+    """A DataFrame's dtypes are pandas' choice rather than the caller's, so a column takes the model's datatype."""
     declared = spec.datatype if spec and not spec.is_opaque else None
-    tensor = _input_tensor(name, _column_values(name, column, declared), declared)
+    if declared and column.isna().all():
+        column = np.full(len(column), "" if declared == "BYTES" else np.nan)
+    tensor = _input_tensor(name, column, declared)
+    if declared == "BYTES" and tensor.datatype != "BYTES":
+        raise ValueError(f"column {name!r} holds {column.dtype}, but the model takes text; read it with dtype=str")
     try:
         array = convert(tensor.numpy(), declared or tensor.datatype)
     except Misfit as problem:
@@ -115,31 +117,10 @@ def _column_tensor(name: str, column: Any, spec: TensorSpec | None) -> Tensor:
     return with_array(tensor, array[:, None] if spec and array.ndim == 1 and spec.shape[1:] == (1,) else array)
 
 
-def _column_values(name: str, column: Any, declared: str | None) -> Any:
-    is_missing = np.asarray(column.isna())
-    if is_missing.all() and declared not in (None, "BYTES"):
-        return np.full(len(column), np.nan)
-    present = column[~is_missing].infer_objects()
-    values = present.to_numpy(getattr(present.dtype, "numpy_dtype", None))
-    if values.dtype.kind == "O" or (declared == "BYTES" and not values.size):
-        objects = column.to_numpy(object, copy=True)
-        objects[is_missing] = ""
-        return objects.tolist() if objects.size and isinstance(objects[0], (list, np.ndarray)) else objects
-    if declared == "BYTES":
-        raise ValueError(f"column {name!r} holds {values.dtype}, but the model takes text; read it with dtype=str")
-    if not is_missing.any():
-        return values
-    is_exact = values.dtype.kind in "iu" and np.abs(values.astype(np.float64)).max(initial=0) < EXACT_FLOATS
-    if not (values.dtype.kind == "f" or is_exact or (declared in FLOATS and values.dtype.kind in "iub")):
-        raise ValueError(f"column {name!r} has a missing value, which {values.dtype} cannot hold")
-    filled = np.full(len(column), np.nan, values.dtype if values.dtype.kind == "f" else np.float64)
-    filled[~is_missing] = values
-    return filled
-
-
 def _first_element(value: Any) -> Any:
     while isinstance(value, (list, tuple)) and value:
         value = value[0]
+    value = series_array(value) if is_series(value) else value
     if not isinstance(value, Tensor) and getattr(getattr(value, "dtype", None), "kind", "") in ("O", "U", "T"):
         return next(iter(np.asarray(value).flat), None)
     return value

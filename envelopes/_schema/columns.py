@@ -19,6 +19,7 @@ from envelopes._schema.signature import Signature
 from envelopes._tensors.datatypes import DATATYPES, DTYPES, EXACT_FLOATS, FLOATS, Array, Misfit, bytes_array, convert
 from envelopes._tensors.errors import RequestError, quote
 from envelopes._tensors.json_reader import detached, read_json
+from envelopes._tensors.series import holds_numpy_numbers
 from envelopes._tensors.tensor import NO_PARAMETERS, Tensor, arrived_as_text, trusted_tensor, with_array
 from envelopes._tensors.values import RoundedNumber, to_array
 
@@ -140,12 +141,13 @@ def for_rows(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def without_gaps(output: Any) -> Any:
-    """A column of texts that a handler gives back has empty ones where it had NaN. Anything else stays as it is."""
-    if getattr(getattr(output, "dtype", None), "kind", "") != "O" or output.ndim != 1:
-        return output
-    texts = ["" if type(one) is float and one != one else one for one in output.tolist()]
-    return np.array(texts, object) if all(isinstance(one, str) for one in texts) else output
+def without_gaps(output: Any, datatype: str | None) -> Any:
+    """An output of texts has empty ones where it had NaN. Of nothing but NaN, only `datatype` tells that it is one."""
+    if type(output) is np.ndarray or holds_numpy_numbers(output):
+        if output.ndim == 1 and (output.dtype == object or datatype == "BYTES"):
+            texts = ["" if type(one) is float and one != one else one for one in output.tolist()]
+            return np.array(texts, object) if all(isinstance(one, str) for one in texts) else output
+    return output
 
 
 def takes_data_frame(method: Callable[..., Any]) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from envelopes._schema.columns import conforming_columns
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
-from envelopes._tensors.datatypes import DTYPES, Misfit, convert
+from envelopes._tensors.datatypes import DTYPES, FLOATS, Misfit, convert
 from envelopes._tensors.errors import RequestError, ResultError, quote
 from envelopes._tensors.results import json_tensor
 from envelopes._tensors.tensor import Outputs, Tensor, holds_json, with_array
@@ -68,6 +68,8 @@ def conforming_outputs(outputs: Outputs[Tensor], gives: Signature) -> Outputs[Te
         try:
             conforming[name] = _opaque(tensor, spec) if spec.is_opaque else _converted(tensor, spec)
         except Misfit as problem:
+            if tensor.datatype in FLOATS and spec.datatype != "BYTES" and gives.may_widen(name):
+                continue
             raise ResultError(f"output {quote(name)} does not fit its schema, {spec}: {problem}") from None
     return conforming
 

@@ -47,7 +47,7 @@ def read_sample(sample: Any, lone_name: str) -> Sample:
         return Sample({lone_name: Tensor(lone_name, bytes(sample))}, OCTET_STREAM, "bytes")
     if is_torch_tensor(sample):
         return Sample({lone_name: Tensor(lone_name, sample)}, "tensor/pt", "torch")
-    if is_array(sample) or hasattr(sample, "__array__"):
+    if hasattr(sample, "__array__"):
         name = sample.name if isinstance(sample, Tensor) else lone_name
         return Sample({name: Tensor(name, sample)}, "application/x-npy", "array")
     if isinstance(sample, tuple) and sample and all(map(is_array, sample)):

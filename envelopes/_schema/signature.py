@@ -23,7 +23,7 @@ class Signature:
     translator_path: str | None = None
     given_translator: Translator | None = field(default=None, compare=False, repr=False)
     optional: tuple[TensorSpec, ...] = ()  # further inputs, which the model has defaults for
-    with_gaps: tuple[str, ...] = ()  # a table's columns of booleans in which the sample lacked a value
+    with_gaps: tuple[str, ...] = ()  # a table's columns that may lack a value, though their datatype has no NaN
 
     @classmethod
     def declared(cls, entries: Iterable[Any] | None, where: str) -> Signature:

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
+from datetime import date, datetime, time
 from itertools import chain
 from typing import Any
 
@@ -15,6 +16,7 @@ import orjson
 
 from envelopes._tensors.datatypes import DTYPES, Array, python_values
 from envelopes._tensors.errors import ResultError
+from envelopes._tensors.series import cells, is_frame, is_series, plain
 from envelopes._tensors.tensor import Tensor, is_array
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
@@ -82,7 +84,11 @@ def _prepared(value: Any) -> Any:
         return text_or_base64(bytes(value))
     if isinstance(value, np.ndarray) and value.dtype == object:
         return _prepared(value.tolist())
-    if is_array(value) or isinstance(value, np.generic):
+    if is_series(value):
+        return _prepared(cells(value))
+    if is_frame(value):
+        return [dict(zip(map(str, value.columns), row)) for row in zip(*(_prepared(one) for _, one in value.items()))]
+    if is_array(value) or (isinstance(value, np.generic) and value.dtype.kind not in "Mm"):
         try:
             array = Tensor("", value if is_array(value) else np.asarray(value)).numpy()
         except TypeError as error:
@@ -90,7 +96,7 @@ def _prepared(value: Any) -> Any:
         return _prepared(array) if array.dtype == object else writable(array)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: _prepared(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    return value
+    return value if type(value) in (date, datetime, time) else plain(value)  # orjson writes those itself
 
 
 def _member(key: Any, value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from envelopes._tensors.datatypes import DATATYPES, MAX_RANK, bytes_array
 from envelopes._tensors.errors import ResultError, quote
 from envelopes._tensors.json_writer import write_result
+from envelopes._tensors.series import is_frame, is_series, series_array
 from envelopes._tensors.tensor import JSON_CONTENT, Shape, Tensor, holds_json, is_array, is_torch_tensor, trusted_tensor
 
 _TEXTS = (str, bytes, bytearray)
@@ -51,13 +51,12 @@ def json_tensor(name: str, results: Sequence[Any], shape: Shape, nan_literals: b
 
 
 def columns_if_table(value: Any) -> Any:
-    """A DataFrame as a dict of arrays, and anything else as it is."""
-    pandas = sys.modules.get("pandas")
-    if pandas is None or not isinstance(value, pandas.DataFrame):
+    """A DataFrame as a dict of its columns, and anything else as it is."""
+    if not is_frame(value):
         return value
     if not value.columns.is_unique:
         raise ResultError("the DataFrame has two columns of one name")
-    return {str(name): value[name].to_numpy() for name in value.columns}
+    return {str(name): column for name, column in value.items()}
 
 
 def is_dict_of_arrays(result: Any) -> bool:
@@ -82,17 +81,21 @@ def snapshot(result: Any) -> Any:
         return {key: snapshot(value) for key, value in result.items()}
     if isinstance(result, (list, tuple)):
         return [snapshot(item) for item in result]
-    return result.copy() if isinstance(result, (np.ndarray, bytearray)) else result
+    return result.copy() if isinstance(result, (np.ndarray, bytearray)) or is_series(result) else result
 
 
 def _regular_tensor(name: str, result: Any) -> Tensor | None:
     if isinstance(result, _TEXTS):
         return trusted_tensor(name, Tensor(name, result, None, "BYTES").numpy().reshape(()), "BYTES")
+    if is_series(result):
+        result = series_array(result)
+    elif isinstance(result, np.ndarray) and result.dtype.kind == "M":
+        result = np.where(np.isnat(result), "", result.astype(str))
     if isinstance(result, np.ndarray) and result.dtype == object and result.size:
         result = result.tolist()
         if not isinstance(result, list):
             return _regular_tensor(name, result)
-    if is_array(result) or hasattr(result, "__array__"):
+    if hasattr(result, "__array__"):
         try:
             return Tensor(name, result)
         except TypeError as error:

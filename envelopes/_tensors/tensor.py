@@ -12,6 +12,7 @@ from typing import Any, TypeVar, Union
 import numpy as np
 
 from envelopes._tensors.datatypes import DATATYPES, DTYPES, INTEGER_RANGES, Array, bytes_array, convert
+from envelopes._tensors.series import is_series, series_array
 from envelopes._tensors.values import to_array
 
 Parameter = Union[bool, int, float, str]
@@ -158,7 +159,11 @@ def is_torch_tensor(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, (np.ndarray, Tensor)) or is_torch_tensor(value)
+    """Of numpy, torch, pandas or any other library. Neither a scalar nor a table is one."""
+    kind = type(value)
+    if not hasattr(kind, "__array__") or hasattr(kind, "columns"):
+        return False
+    return hasattr(value, "shape") and not isinstance(value, np.generic)
 
 
 def _torch_datatype(tensor: Any) -> str:
@@ -196,6 +201,12 @@ def _as_array(data: Any, datatype: str | None) -> Array:
         array = _from_torch(data)
     elif isinstance(data, (list, tuple)):
         array = _from_sequence(data, datatype)
+    elif is_series(data):
+        array = series_array(data)
+        if array.dtype == object and array.size:
+            if any(value is None for value in array):
+                raise TypeError("it has a missing value, and floats cannot hold the others")
+            array = _from_sequence(array.tolist(), datatype)
     elif hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
         array = np.from_dlpack(data)
     else:

@@ -90,6 +90,9 @@ def _schema(config: Mapping[str, Any], handlers_own: object, folder: Path | None
     schema = Schema()
     if folder is not None and (folder / ARCHIVE_FILE).exists():
         schema = Schema.from_json((folder / ARCHIVE_FILE).read_bytes())
+        takes, gives = signatures(schema)
+        if takes.follows_pandas:  # a gap or a fraction that the sample lacked makes floats of outputs too
+            schema = assemble(takes, dataclasses.replace(gives, with_gaps=tuple(gives.by_name)), schema.example)
     if isinstance(handlers_own, Schema):
         schema = overlaid(schema, handlers_own)
     section = config.get("envelope") or {}

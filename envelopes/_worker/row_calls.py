@@ -18,6 +18,7 @@ from envelopes._tensors.errors import LimitError, ResultError
 from envelopes._tensors.json_reader import detached
 from envelopes._tensors.messages import Reply, Request
 from envelopes._tensors.results import json_tensor, snapshot
+from envelopes._tensors.series import cells, holds_numpy_numbers, is_series
 from envelopes._tensors.tensor import Outputs, Shape, Tensor, arrived_as_text, is_array, is_torch_tensor
 from envelopes._tensors.torchserve_errors import torchserve_error
 from envelopes._worker.call import WorkerCall, decoded
@@ -250,7 +251,11 @@ def _was_left_undecoded(call: WorkerCall) -> bool:
 
 
 def _listed(results: Any) -> list[Any]:
-    if isinstance(results, (list, tuple)) or (is_array(results) and not isinstance(results, Tensor) and results.ndim):
+    if isinstance(results, (list, tuple)):
+        return list(results)
+    if is_series(results):
+        return list(results.to_numpy()) if holds_numpy_numbers(results) else cells(results)
+    if is_array(results) and not isinstance(results, Tensor) and len(results.shape):
         return list(results)
     raise WrongCount(f"the handler returned a {type(results).__name__}, not a list with one result for each row")
 

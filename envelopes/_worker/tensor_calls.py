@@ -130,8 +130,8 @@ class TensorCalls(HandlerCalls):
 
     def _outputs(self, call: WorkerCall, part: Any) -> Outputs[Tensor]:
         for name in part if self._follows_pandas else ():
-            if self._model.gives.datatype_of(name) in (None, "BYTES"):
-                part[name] = columns.without_gaps(part[name])
+            if (datatype := self._model.gives.datatype_of(name)) in (None, "BYTES"):
+                part[name] = columns.without_gaps(part[name], datatype)
         return as_tensors(part, self._model.gives)
 
     def _predict(self, calls: Sequence[WorkerCall], batch: Runner, context: Any) -> Any:

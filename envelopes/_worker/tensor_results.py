@@ -12,6 +12,7 @@ from envelopes._schema.signature import Signature
 from envelopes._tensors.datatypes import DTYPES
 from envelopes._tensors.errors import ResultError, quote
 from envelopes._tensors.results import columns_if_table, json_tensor, output_name, result_tensor
+from envelopes._tensors.series import holds_numpy_numbers, is_series
 from envelopes._tensors.tensor import (
     JSON_CONTENT,
     NO_PARAMETERS,
@@ -76,19 +77,21 @@ def is_ambiguous(result: Any, values: Outputs[Any], rows: int, gives: Signature)
 
 
 def as_arrays(values: Outputs[Any]) -> Outputs[Any]:
-    """Brings torch's tensors to the host, in place, and so once for all the callers of a run."""
+    """Makes arrays of torch's tensors and pandas' numbers, in place, and so once for all the callers of a run."""
     for name, value in values.items():
-        if type(value) is not np.ndarray and is_torch_tensor(value):
+        if type(value) is not np.ndarray and (is_torch_tensor(value) or holds_numpy_numbers(value)):
             values[name] = result_tensor(name, value).numpy()
     return values
 
 
 def cut(values: Outputs[Any], rows: slice) -> Outputs[Any]:
-    """Lists are cut before they are converted, so that no caller's datatype depends on another's values."""
+    """Lists and pandas' columns are cut before they are converted, so that no datatype depends on another caller."""
     part: Outputs[Any] = Outputs({})
     for name, value in values.items():
         if isinstance(value, (list, tuple, np.ndarray)):
             part[name] = value[rows]
+        elif is_series(value):
+            part[name] = getattr(value, "iloc", value)[rows]
         else:
             tensor = values[name] = result_tensor(name, value)
             part[name] = trusted_tensor(name, tensor.numpy()[rows], tensor.datatype, tensor.parameters)

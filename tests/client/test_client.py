@@ -140,7 +140,7 @@ def test_a_dataframe_gets_the_answer_that_its_csv_does(native, options):
         ({"count": [None]}, "not a whole number"),
         ({"count": [2**40]}, "overflows INT32"),
         ({"price": ["free"]}, "BYTES cannot be converted to FP32"),
-        ({"price": pandas.to_datetime(["2020-01-01"])}, "no datatype for datetime"),
+        ({"price": pandas.to_datetime(["2020-01-01"])}, "BYTES cannot be converted to FP32"),
     ],
 )
 def test_a_column_that_would_change_is_refused(native, change, words):

@@ -31,6 +31,17 @@ class Churn(TensorHandler):
         table = pandas.DataFrame(inputs)
         return {{"prediction": self.pipe.predict(table), "probabilities": self.pipe.predict_proba(table)}}
 """
+CALLER = """
+import pandas
+from envelopes import Model, TensorHandler
+
+class Caller(TensorHandler):
+    churn = Model("churn")
+
+    def predict(self, inputs{}):
+        inputs["zip"] = inputs["zip"].astype(int)
+        return self.churn.infer(inputs)
+"""
 PIPELINE = encoded(LogisticRegression()).fit(TABLE, CLASSES)
 RECORDS = TABLE.astype(object).where(TABLE.notna(), None).to_dict("records")
 MODELS = pytest.mark.parametrize("name", ["churn", "obvious", "typed"])
@@ -45,6 +56,8 @@ def server(tmp_path_factory):
         for name, annotation in (("obvious", ""), ("typed", ": pandas.DataFrame")):
             Path(f"{name}.py").write_text(HANDLER.format(annotation))
             packed("churn.joblib", "--name", name, "--handler", f"{name}.py", sample=TEXT)
+            Path(f"over_{name}.py").write_text(CALLER.format(annotation))
+            packed(f"over_{name}.py", sample=TEXT)
     with gateway(home / "store") as running:
         yield running
 
@@ -90,6 +103,16 @@ def test_one_record_at_a_time_with_gaps_that_the_sample_lacked(server, name):
         assert_as_library(invoke(server, name, record).json(), PIPELINE, table[at : at + 1])
     assert_as_library(Client(server.url).infer(name, table), PIPELINE, table)
     assert_as_library(Client(server.url).infer(name, RECORDS[0]), PIPELINE, TABLE[:1])
+
+
+@pytest.mark.parametrize("name", ["over_obvious", "over_typed"])
+def test_a_pipeline_hands_its_table_to_a_part(server, name):
+    table = TABLE.assign(age=TABLE.age.where(TABLE.index != 3)) if name == "over_typed" else TABLE
+    assert_as_library(Client(server.url).infer(name, table.astype({"zip": str})), PIPELINE, table)
+
+
+def test_client_with_records(server):
+    assert_as_library(Client(server.url).infer("churn", TABLE.to_dict("records")), PIPELINE, TABLE)
 
 
 def test_tfserving(server):

@@ -181,8 +181,9 @@ class _Connection(asyncio.Protocol):
         part = catalogue.serving(name, version) or catalogue.find(name, version)
         if part.schema is None and not part.takes_requests:
             raise Refusal(503, str(part.unavailable()), UNAVAILABLE)
-        specs = signatures(part.schema or Schema())[0].specs
-        return Reply(marshal.dumps([(spec.name, spec.datatype, tuple(spec.shape)) for spec in specs]))
+        takes = signatures(part.schema or Schema())[0]
+        specs = [(spec.name, spec.datatype, tuple(spec.shape)) for spec in takes.specs]
+        return Reply(marshal.dumps((specs, takes.sample_kind)))
 
     async def _pass_on(self, outcome: Outcome, inner: InnerCall) -> None:
         if isinstance(outcome, Stream):

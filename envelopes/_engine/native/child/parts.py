@@ -64,7 +64,8 @@ class EngineLink(Link):
             reply, _ = connection.ask(part_frame((self._pid, *order.part, [], None), b""))
         if reply.status != 200:
             order.answer(reply)
-        return Signature(tuple(TensorSpec(*spec) for spec in marshal.loads(reply.body)))
+        specs, sample_kind = marshal.loads(reply.body)
+        return Signature(tuple(TensorSpec(*spec) for spec in specs), sample_kind=sample_kind)
 
     @contextmanager
     def _connection(self, order: Order, is_blocking: bool) -> Iterator[_Connection]:
