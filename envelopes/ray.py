@@ -8,12 +8,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import random
 from collections.abc import Mapping
 from typing import Any
 
 import click
 from ray import serve
-from ray.serve.config import AutoscalingConfig
+from ray.serve.config import AutoscalingConfig, RequestRouterConfig
+from ray.serve.request_router import FIFOMixin, RequestRouter
 
 from envelopes._cli.serve import options_of
 from envelopes._engine import console
@@ -56,12 +58,22 @@ def app(arguments: Mapping[str, Any]) -> Any:
     words = [word for name, value in arguments.items() for word in _words(name, value)]
     options = {"max_ongoing_requests": _MOST_ONGOING, **_numbers(arguments, _OF_DEPLOYMENT, click.INT)}
     options["ray_actor_options"] = {"num_cpus": 1, **_numbers(arguments, _OF_ACTOR, click.FLOAT)}
+    options["request_router_config"] = RequestRouterConfig(request_router_class=_LeastBusyOfTwo)
     if scaling := _numbers(arguments, _OF_AUTOSCALING, click.FLOAT):
         if "max_replicas" not in scaling or "num_replicas" in options:
             raise ValueError("for replicas that follow the load, give max_replicas, and leave num_replicas out")
         options["autoscaling_config"] = AutoscalingConfig(**{"target_ongoing_requests": _TARGET_ONGOING, **scaling})
     deployment = serve.deployment(serve.ingress()(_Replica), name="envelopes", **options)
     return deployment.bind(words, scaling.get("max_replicas", 1) == 1)
+
+
+class _LeastBusyOfTwo(FIFOMixin, RequestRouter):
+    """Ray's own router fills the replicas on the proxy's node to `max_ongoing_requests`, while others stand idle."""
+
+    async def choose_replicas(self, candidate_replicas: list[Any], pending_request: Any = None) -> list[list[Any]]:
+        if pending_request is not None:
+            pending_request.routing_context.should_backoff = True  # or Ray would spin while every replica is full
+        return [random.sample(candidate_replicas, min(len(candidate_replicas), 2))]
 
 
 class _Replica:

@@ -168,7 +168,7 @@ def main(folder):
         process.send_signal(signal.SIGINT)
         process.wait(120)
         wait_for(lambda: not engine_processes(), 60, engine_processes)
-        assert not list(Path.home().glob("envelopes*"))
+        assert len(list(Path.home().glob("envelopes*"))) <= 1  # the dead node's, whose processes Ray kills outright
 
 
 if __name__ == "__main__":
