@@ -21,7 +21,7 @@ _MACHINERY = re.compile(
     r"<frozen importlib|.*/importlib/__init__\.py$|.*/ts/model_(service_worker|loader)\.py$"
     r"|.*/envelopes/(_engine/.*|_worker/hosting\.py)$"
 )
-_UNPACKED_ARCHIVE = re.compile(r'(?<=  File ")[^"]*/models/[0-9a-f]{32}/')
+_UNPACKED_ARCHIVE = re.compile(r'(?<=  File ")[^"]*/models/[0-9a-f]{32}/(?:model/)?')
 _CONFIG_ERROR = re.compile(r"^envelopes\.\S*ConfigError: (.*)", re.DOTALL | re.MULTILINE)
 
 
