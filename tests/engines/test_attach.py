@@ -151,7 +151,7 @@ def test_a_rollout_a_rollback_and_a_dead_model_behind_it(tmp_path):
             manage("PUT", "/models/m/1.0/set-default")
             manage("DELETE", "/models/m/2.0")
             manage("POST", "/models?url=m2.mar&initial_workers=1")  # before the gateway has seen it go
-            assert said(running.url) == "one m 1.0"
+            wait_for(lambda: said(running.url) == "one m 1.0", 10)
             manage("POST", "/models?url=f.mar&initial_workers=1&synchronous=false")
             wait_for(lambda: "f 1.0 has had no worker" in running.output(), 120, running.output)
         assert set(answers) == {"one m 1.0", "two m 2.0"}

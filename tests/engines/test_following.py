@@ -9,6 +9,8 @@ from envelopes._engine.plan import ModelSettings
 from envelopes._engine.servable import WorkerState
 from envelopes._engine.torchserve import attached, remote_model
 from envelopes._engine.torchserve.api import Registration
+from envelopes._engine.torchserve.connections import Response
+from envelopes._protocols.call import Call
 
 
 class OnGpus:
@@ -17,7 +19,7 @@ class OnGpus:
     def __init__(self):
         self.now, self.descriptions, self.restarted_at = 0.0, 0, []
         self.worker = WorkerState("9000", "then", True, 1, 0)
-        self.others = []
+        self.others, self.targets = [], []
 
     async def listed(self, kind="model"):
         return {"m": "m.mar"} if kind == "model" else {}
@@ -25,6 +27,10 @@ class OnGpus:
     async def registrations(self, name):
         self.descriptions += 1
         return [Registration("m", "1", "m.mar", ModelSettings(1, 1), [self.worker], True, 10), *self.others]
+
+    async def request(self, port, method, target, *rest):
+        self.targets.append(target)
+        return Response(200, {}, b"")
 
     async def manage(self, method, target, patience):
         if "min_worker=1" in target:
@@ -49,6 +55,22 @@ def followed(monkeypatch):
     engine = loop.run_until_complete(attach())
     yield api, engine.catalogue, lambda seconds: loop.run_until_complete(follow(seconds))
     loop.close()
+
+
+def test_while_looks_are_held_up_torchserve_chooses_the_default(monkeypatch):
+    api = OnGpus()
+    monkeypatch.setattr(attached, "time", SimpleNamespace(monotonic=lambda: api.now))
+
+    async def call_after_one_look():
+        engine = attached.AttachedEngine(api)
+        await engine.refresh()
+        for api.now, names_version in [(1, False), (2, False), (2, True)]:
+            call = Call("id", {}, "", (), 0)
+            call.names_version = names_version
+            await engine.infer(engine.catalogue.find("m"), call)
+
+    asyncio.run(call_after_one_look())
+    assert api.targets == ["/predictions/m/1", "/predictions/m", "/predictions/m/1"]
 
 
 def test_a_settled_gpu_model_is_described_once_a_minute(followed):

@@ -32,6 +32,7 @@ _Result = TypeVar("_Result")
 
 _FOLLOW_SECONDS = 0.5
 _BETWEEN_LOOKS_SECONDS = 0.1  # however many callers ask, TorchServe is asked no more often
+_STALE_SECONDS = 1.5
 _SETTLED_SECONDS, _SETTLED_GPU_SECONDS = 5, 60
 _MOST_MISSES = 8
 _MOST_TRIES = 3
@@ -56,6 +57,7 @@ class AttachedEngine(Engine):
         self._doubted: set[str] = set()
         self._next_look: asyncio.Future[None] | None = None
         self._next_look_time = 0.0
+        self._listed_at = math.inf  # when the last look that came through began
         self._looking = asyncio.Lock()
         self._failures = self._misses = 0  # looks in a row that failed, and that found nobody there
         self._background: set[asyncio.Future[Any]] = set()
@@ -173,6 +175,13 @@ class AttachedEngine(Engine):
                 model.recall()
         self.models = current
 
+    def knows_defaults(self) -> bool:
+        """A call that waits for workers blocks a Java thread, and any look that shares it, for as long as they load.
+
+        Until a look comes through, TorchServe chooses the default, so that a rollback is not held up too.
+        """
+        return time.monotonic() - self._listed_at < _STALE_SECONDS
+
     def note_failed_look(self, refusal: Refusal) -> None:
         """One look may fail in a rollout: a call that waits for workers holds up others on the same Java thread."""
         self._failures, self._misses = self._failures + 1, self._misses + 1 if isinstance(refusal, Unreachable) else 0
@@ -186,7 +195,7 @@ class AttachedEngine(Engine):
         """
         servable = model.servable
         try:
-            return await model.infer(call)
+            return await model.infer(call, call.names_version or self.knows_defaults())
         except Refusal as refusal:
             if isinstance(refusal, Unreachable) or not refusal.kind or tries == _MOST_TRIES:
                 raise
@@ -218,7 +227,7 @@ class AttachedEngine(Engine):
         for name, last in described.items():
             if name in doubted or urls[name] != last.default_url or self._is_due(name, last):
                 described[name] = await self._describe(name, urls[name], last)
-        self._described = described
+        self._described, self._listed_at = described, started
         self.adopt([one for last in described.values() for one in last.registrations], list(workflows))
         for model in list(self.models.values()):
             if model.is_given_up() and described.get(model.name, _Described()).at >= started:

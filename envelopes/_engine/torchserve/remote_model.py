@@ -56,8 +56,8 @@ class RemoteModel:
     def longest_wait(self) -> float:
         return time.monotonic() - next(iter(self._unanswered.values()), math.inf)
 
-    async def infer(self, call: Call) -> Outcome:
-        exchange = asyncio.ensure_future(self._exchange(call))
+    async def infer(self, call: Call, names_version: bool) -> Outcome:
+        exchange = asyncio.ensure_future(self._exchange(call, self._target(call, names_version)))
         self._unanswered[exchange] = time.monotonic()
         try:
             return await exchange
@@ -139,7 +139,7 @@ class RemoteModel:
         """
         return time.monotonic() > self._failed_by + self.retry_seconds and not self.servable.is_workflow
 
-    async def _exchange(self, call: Call) -> Outcome:
+    async def _exchange(self, call: Call, target: str) -> Outcome:
         headers = [pair for pair in call.headers.items() if pair[0].lower() not in _NOT_SENT_ON]
         end_mark = secrets.token_hex(16)
         if not self.servable.is_workflow:  # every node would get these, with the last one's output as its body
@@ -147,7 +147,7 @@ class RemoteModel:
             headers += [pair for pair in own if pair[1]]
         settings = self.servable.settings
         patience = max(_LEAST_PATIENCE_SECONDS, settings.startup_timeout + settings.response_timeout)
-        response = await self.api.request(INFERENCE, "POST", self._target(call), headers, call.body, patience)
+        response = await self.api.request(INFERENCE, "POST", target, headers, call.body, patience)
         call.id = response.headers.get("x-request-id", call.id)  # the one that the handler saw
         for name in _NOT_SENT_BACK:
             response.headers.pop(name, None)
@@ -157,7 +157,7 @@ class RemoteModel:
             _raise_if_frontends(response, call)
         return Reply(response.body, response.headers, response.status)
 
-    def _target(self, call: Call) -> str:
+    def _target(self, call: Call, names_version: bool) -> str:
         """Every part is encoded, since TorchServe decodes a path before it splits it."""
         name = segment(self.name)
         if self.servable.is_workflow:
@@ -169,7 +169,7 @@ class RemoteModel:
             return f"/models/{name}/invoke?{query}"
         rest = call.url_path.split("/") if call.url_path else []
         route = "explanations" if call.verb == EXPLAIN else "predictions"
-        return "/".join([f"/{route}/{name}", *map(segment, [self.version, *rest])])
+        return "/".join([f"/{route}/{name}", *map(segment, [self.version, *rest] if names_version else [])])
 
 
 def _raise_if_frontends(response: Response, call: Call) -> None:

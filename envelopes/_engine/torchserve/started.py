@@ -59,9 +59,9 @@ class _OwnModel(RemoteModel):
         has_enough = self.servable.is_ready if self.servable.is_workflow else least <= len(workers) <= most
         return has_enough and all(worker.is_ready for worker in workers)
 
-    async def infer(self, call: Call) -> Outcome:
+    async def infer(self, call: Call, names_version: bool) -> Outcome:
         await self._is_open.wait()
-        return await super().infer(call)
+        return await super().infer(call, names_version)
 
     def fail(self, error: str) -> None:
         self.failure = error.replace(f"{self.folder}/", "")
@@ -196,6 +196,9 @@ class StartedEngine(AttachedEngine):
                 say(f"Loaded {servable.title} after all")
             elif has_failed and not servable.takes_requests:
                 model.recall()
+
+    def knows_defaults(self) -> bool:
+        return True
 
     def note_failed_look(self, refusal: Refusal) -> None:
         pass  # it is busy with a registration, or else `lost` tells of its end
