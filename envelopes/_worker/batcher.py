@@ -11,6 +11,7 @@ import inspect
 import json
 import time
 from collections.abc import Coroutine, Hashable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Callable, NamedTuple
 
@@ -62,6 +63,14 @@ class _Answer(NamedTuple):
         """To compare with another answer. A refusal has only its status."""
         status = Tensor("status", str(self.response[0]))
         return {"status": status} if isinstance(self.result, Reply) else {"status": status, **self.result}
+
+
+@dataclass
+class _Check:
+    call: WorkerCall
+    joined: _Answer
+    batch_size: int  # of the joined run
+    alone: _Answer | BaseException | None = None
 
 
 class Batch:
@@ -181,42 +190,42 @@ class Batch:
         await self._together([self._run([call]) for call in calls])
 
     async def _check(self, calls: Sequence[WorkerCall], parts: Sequence[Any]) -> None:
-        """Answers the calls of a joined run, each once it has also run alone."""
-        rows, checks = sum(call.row_count for call in calls), []
+        """Answers the calls of a joined run once all have also run alone, since any of them may show the cut wrong."""
+        rows, sharing = sum(call.row_count for call in calls), calls[0].handler.sharing
+        checks: list[_Check] = []
         for call, part in zip(calls, parts):
             try:
-                checks.append(self._check_one(call, _kept(call, part), rows))
+                checks.append(_Check(call, _kept(call, part), call.batch_size))
             except FAULTS as error:
                 self._fail(call, error)
-        await self._together(checks)
+        await self._together([self._check_one(check, rows) for check in checks])
+        for check in checks:
+            call, answer = check.call, check.alone
+            if sharing.is_on and not call.is_in_stream:  # even past a fault alone, which may come of running it twice
+                answer, call.batch_size = check.joined, check.batch_size
+            try:
+                if not isinstance(answer, _Answer):
+                    raise answer or CallerLeft
+                call.set_response(answer.response)
+                self.frontend.send_reply(call, call.handler.reply(call, answer.result))
+            except FAULTS as error:
+                self._fail(call, error)
 
-    async def _check_one(self, call: WorkerCall, answer: _Answer, rows: int) -> None:
-        sharing, started, batch_size = call.handler.sharing, time.monotonic(), call.batch_size
-        call.is_on_trial = True
+    async def _check_one(self, check: _Check, rows: int) -> None:
+        call, started = check.call, time.monotonic()
+        sharing, call.is_on_trial = call.handler.sharing, True
         try:
-            alone = await self._trial(call)
-            names = differing(answer.outputs, alone.outputs, (rows, call.row_count))
+            alone = check.alone = await self._trial(call)
+            names = differing(check.joined.outputs, alone.outputs, (rows, call.row_count))
             if names and sharing.is_on and not call.is_in_stream:  # what varies by itself shows nothing
                 names -= differing(alone.outputs, (await self._trial(call)).outputs)
             if names:
                 sharing.stop(f"a request's {quote(min(names))} was not the same in company as alone")
-            if sharing.is_on and not call.is_in_stream:
-                sharing.count_check(time.monotonic() - started)
-                call.batch_size = batch_size
-            else:
-                answer = alone
+            sharing.count_check(time.monotonic() - started)
         except FAULTS as error:
+            check.alone = error
             if isinstance(error, WrongCount):
                 sharing.stop(f"for a request alone, {error}")
-            # Any other fault may come of running the call twice, and says nothing against the joined run.
-            if not sharing.is_on or call.is_in_stream:
-                self._fail(call, error)
-                return
-        try:
-            call.set_response(answer.response)
-            self.frontend.send_reply(call, call.handler.reply(call, answer.result))
-        except FAULTS as error:
-            self._fail(call, error)
 
     async def _trial(self, call: WorkerCall) -> _Answer:
         call.set_response()

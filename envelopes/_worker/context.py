@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import copy
 import inspect
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from functools import cache, partial
 from typing import Any
 
 from ts.context import Context
@@ -83,40 +85,39 @@ def own_copy(context: Any) -> Any:
 class OverlappingContexts:
     """`self.context` of an async handler, which gives each of its overlapping runs that run's own.
 
-    The tasks that a run starts inherit its context, and so do `asyncio.to_thread` and `run_in_executor`, even once
-    the run has ended. No other thread can be traced to a run. It gets the context of the only run in progress, unless
-    there are several, or one has ever failed or timed out and may have left a thread behind. Then it gets the
-    context of loading, which knows no request.
+    The tasks that a run starts inherit its context, and so does the work that it gives to a pool of threads, even once
+    the run has ended. Any other thread can be traced to a run only if it was born during it, with no other run in
+    progress. Otherwise it may be one that an earlier run left behind, and gets the context of loading, which knows no
+    request.
     """
 
     def __init__(self, handler: Any) -> None:
         self._handler = handler
-        self._running: dict[int, Any] = {}
-        self._may_have_strays = False
+        self._runs = 0
+        self._lone_run: tuple[Any, list[threading.Thread]] | None = None  # its context, and the threads older than it
         attributes = getattr(handler, "__dict__", None)
         if attributes is not None and inspect.getattr_static(type(handler), "context", None) in (None, _ATTRIBUTE):
             attributes[_ContextAttribute.OWNER] = self
             type(handler).context = _ATTRIBUTE
+        _trace_thread_pools()
 
     @contextmanager
     def running(self, context: Any) -> Iterator[None]:
-        _trace_executors(asyncio.get_running_loop())
-        self._running[id(context)], token = context, _current.set((self._handler, context))
+        self._lone_run = None if self._runs else (context, threading.enumerate())
+        self._runs += 1
+        token = _current.set((self._handler, context))
         try:
             yield
-        except BaseException:
-            self._may_have_strays = True
-            raise
         finally:
-            del self._running[id(context)]
+            self._runs, self._lone_run = self._runs - 1, None
             _current.reset(token)
 
     def current(self) -> Any:
         handler, context = _current.get()
         if handler is self._handler:
             return context
-        running = list(self._running.values())
-        return running[0] if len(running) == 1 and not self._may_have_strays else None
+        context, older_threads = self._lone_run or (None, [])
+        return None if threading.current_thread() in older_threads else context
 
 
 class _ContextAttribute:
@@ -143,14 +144,14 @@ class _ContextAttribute:
 _ATTRIBUTE = _ContextAttribute()
 
 
-def _trace_executors(loop: Any) -> None:
-    """asyncio hands its context variables to a thread only in `to_thread`."""
-    if type(loop).__module__.startswith("asyncio.") and "run_in_executor" not in vars(loop):
-        untraced = loop.run_in_executor
+@cache
+def _trace_thread_pools() -> None:
+    """Python hands context variables to a thread only in `asyncio.to_thread`. This changes nothing outside a run."""
+    untraced = ThreadPoolExecutor.submit
 
-        def run_in_executor(executor: Any, function: Any, *arguments: Any) -> Any:
-            if executor is None or isinstance(executor, ThreadPoolExecutor):
-                return untraced(executor, copy_context().run, function, *arguments)
-            return untraced(executor, function, *arguments)
+    def submit(pool: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if _current.get()[1] is not None:
+            function = partial(copy_context().run, function)
+        return untraced(pool, function, *arguments, **keywords)
 
-        loop.run_in_executor = run_in_executor
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas
@@ -97,6 +98,14 @@ def test_a_result_of_the_calls_length_by_chance_is_not_dealt_out(is_async, caplo
     assert [data(reply) for reply in model.send_batch([row(1, 7), row(1, 8)])] == [[7], [8]]
     assert [data(reply) for reply in model.send_batch([row(2, 7), row(0, 8)])] == [[7, 7], []]
     assert "will no longer share a call" in caplog.text
+
+
+def test_nor_to_a_caller_whose_own_check_shows_nothing():
+    def stacked_boxes(inputs, parameters):
+        return {"boxes": np.stack(list(boxes(inputs, parameters)["boxes"]))}  # which fails where there is none
+
+    empty, full = LocalModel(predicting(stacked_boxes), config={"batchSize": 2}).send_batch([row(0, 8), row(2, 7)])
+    assert (empty.status, data(full)) == (500, [7, 7])
 
 
 def test_nor_is_a_row_handlers():
@@ -210,6 +219,20 @@ def test_overlapping_calls_keep_their_own_context(handler):
     assert [data(reply) for reply in overlapping(handler)] == [["first"], ["second"]]
 
 
+def test_a_lone_calls_own_thread_finds_its_context_even_after_a_failure():
+    class Threaded(TensorHandler):
+        async def predict(self, inputs):
+            found = []
+            thread = threading.Thread(target=lambda: found.extend(user_of(self)))
+            thread.start()
+            thread.join()
+            return [found[0].upper()]
+
+    model = LocalModel(Threaded, config={"asyncCommunication": True})
+    assert model.send([1]).status == 500
+    assert model.send([1], {"x-user": "ada"}).json() == ["ADA"]
+
+
 def test_a_thread_that_belongs_to_no_call_sees_no_other_caller():
     class Untraceable(TensorHandler):
         async def predict(self, inputs):
@@ -274,9 +297,10 @@ def test_a_failure_names_the_setting_that_may_mend_it():
     assert data(LocalModel(takes_samples, config={"envelope": {"split": True}}).send(two_samples)) == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("start", ["to_thread", "executor", "thread"])
+@pytest.mark.parametrize("start", ["to_thread", "executor", "pool", "thread"])
 def test_the_thread_of_a_call_that_timed_out_never_sees_the_next_caller(start):
     seen, next_has_begun, has_looked = [], threading.Event(), threading.Event()
+    pool = ThreadPoolExecutor(1)
 
     class Lingering(TensorHandler):
         def look(self):
@@ -291,7 +315,10 @@ def test_the_thread_of_a_call_that_timed_out_never_sees_the_next_caller(start):
                 return inputs
             if start == "thread":
                 threading.Thread(target=self.look).start()
-                raise TimeoutError
+                return inputs  # as one that has given up waiting for it
+            if start == "pool":
+                pool.submit(self.look)
+                return inputs
             loop = asyncio.get_running_loop()
             await asyncio.wait_for(
                 asyncio.to_thread(self.look) if start == "to_thread" else loop.run_in_executor(None, self.look), 0.05
