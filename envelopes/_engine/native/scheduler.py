@@ -107,8 +107,8 @@ class Scheduler:
         self.dispatch()
 
     def has_work_for(self, worker: Worker) -> bool:
-        """Work that no other worker can do."""
-        return worker.is_busy
+        """Work that no other worker can do, and that somebody waits for."""
+        return worker.has_callers
 
     def holds_state(self, worker: Worker) -> bool:
         """Whether a caller may come back for something that only this worker has."""

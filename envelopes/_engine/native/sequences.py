@@ -164,7 +164,7 @@ class StatefulScheduler(Scheduler):
 
     def has_work_for(self, worker: Worker) -> bool:
         return (
-            worker.is_busy
+            worker.has_callers
             or worker in self._continuing
             or any(one.worker is worker and one.has_jobs() for one in self._open)
         )

@@ -99,6 +99,10 @@ class Worker:
         return bool(self._jobs)
 
     @property
+    def has_callers(self) -> bool:
+        return not all(job.is_over for job in self._jobs.values())
+
+    @property
     def is_free(self) -> bool:
         """Calls that were given up may never end, and do not count."""
         return len(self.batches) == len(self._given_up)
@@ -159,8 +163,8 @@ class Worker:
         return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
 
     async def stop(self, refusal: Callable[[], Refusal]) -> None:
-        """The end of its socket asks a worker to exit. One that is loading or at work is killed."""
-        can_exit = self._loaded.done() and not self.is_busy
+        """The end of its socket asks a worker to exit. One that is loading or at work for a caller is killed."""
+        can_exit = self._loaded.done() and not self.has_callers
         self.is_alive = False
         self._link.close()
         for job in self._take_jobs(list(self._jobs)):
