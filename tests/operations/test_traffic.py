@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -228,6 +229,40 @@ def test_removing_a_version_that_has_traffic_loses_no_request(served):
     removed, *last = together(partial(manage, "DELETE", "/models/m/2.0"), *[call_on] * 4)
     assert (removed.ok, last) == (True, ["1.0"] * 4)
     assert manage("GET", "/models/m/traffic").json()["weights"] == {"1.0": 1}
+    assert manage("POST", "/models?url=2.0.mar&initial_workers=1").ok
+
+
+@pytest.mark.server
+def test_a_removal_never_hands_callers_to_the_shadow(served):
+    server, manage, split, _ = served
+    assert manage("PUT", "/models/m/3.0/set-default").ok
+    split(weights={"1.0": 1}, shadow="3.0")
+    assert manage("DELETE", "/models/m/1.0").status_code == 403
+    split(weights={"1.0": 9, "3.0": 1}, shadow="2.0")
+    assert manage("DELETE", "/models/m/3.0").ok  # the canary, though it is the default
+    split(weights={})
+    assert over_http(server) == "1.0"
+    assert manage("POST", "/models?url=3.0.mar&initial_workers=1").ok
+
+
+@pytest.mark.server
+def test_a_shadow_that_is_turned_off_leaves_no_split(served):
+    server, manage, split, _ = served
+    assert manage("PUT", "/models/m/1.0/set-default").ok
+    split(shadow="2.0")
+    split(shadow=None)
+    store = Path(server.process.args[server.process.args.index("--model-store") + 1])
+    assert "weights" not in json.loads((store / ".envelopes-state.json").read_text())["models"]["m"]
+
+
+@pytest.mark.server
+def test_a_shadow_that_hangs_can_be_removed(served, tmp_path):
+    server, manage, split, _ = served
+    (hold := tmp_path / "hold").touch()
+    split(weights={"1.0": 1}, shadow="2.0")
+    assert {over_http(server, shadow=str(hold)) for _ in range(3)} == {"1.0"}
+    assert manage("DELETE", "/models/m/2.0").ok
+    assert "past its responseTimeout" not in server.output()
     assert manage("POST", "/models?url=2.0.mar&initial_workers=1").ok
 
 

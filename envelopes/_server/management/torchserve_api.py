@@ -209,7 +209,8 @@ class ManagementApi:
         if weights is None and "shadow" not in given:
             raise bad_request('send JSON such as {"weights": {"1.0": 90, "2.0": 10}, "shadow": "3.0"}')
         if weights is None:
-            weights = now if shadow or name in self._manager.splits else {}
+            # A split that only a shadow has needed must not outlast it, and keep the next version from its traffic.
+            weights = now if shadow or [*now] != [self._find(name, "").version] else {}
         elif not (are_weights(weights) and (not weights or any(weights.values()))):
             raise bad_request(f"weights must give each version a number from 0, and not 0 to all: {quote(weights)}")
         if shadow and not weights:
@@ -255,10 +256,18 @@ class ManagementApi:
     async def _remove(self, name: str, version: str, waits: bool) -> None:
         async with self._manager.lock(name):
             servable = self._find(name, version)
-            if self._catalogue.is_default(servable) and len(self._catalogue.versions(name)) > 1:
+            if self._is_needed(servable):
                 raise Refusal(403, f"Cannot remove default version for model {name}", "InvalidModelVersionException")
             self._first_names.discard(name)
             await self._manager.unregister(servable, waits)
+
+    def _is_needed(self, servable: Servable) -> bool:
+        """Whether removing it would hand its callers to a version that nobody chose for them."""
+        default, others = self._find(servable.name, ""), set(self._catalogue.versions(servable.name)) - {servable}
+        weights = self._split(servable.name)["weights"]
+        if not others or any(weights.get(one.version) for one in others):
+            return False
+        return servable is default or default.is_shadow
 
     def _find(self, name: str, version: str) -> Servable:
         default = self._catalogue.lookup(name)

@@ -122,7 +122,7 @@ async def _only_fitting_model(plane: DataPlane, dialect: str) -> str:
     """TEI's requests never name a model, and it is optional in some others."""
     fitting: dict[str, Schema] = {}
     for name in plane.catalogue.names():
-        servable = plane.catalogue.lookup(name)
+        servable = plane.catalogue.serving(name)
         if servable is None or servable.is_switched_off:
             continue
         packed = servable.plan.archive.schema if servable.plan and servable.schema is None else None
