@@ -67,7 +67,10 @@ class Order(NamedTuple):
         if is_chunk:
             raise PartError(self.part, 500, "it answers with a stream; call stream in place of infer")
         body = bytearray(reply.body) if type(reply.body) is bytes else reply.body  # so that the arrays are writable
-        return arrays_of(read_outputs(Message(body, reply.headers), self.part.name))
+        try:
+            return arrays_of(read_outputs(Message(body, reply.headers), self.part.name))
+        except ClientError as error:  # as from a handler whose envelope is off
+            raise PartError(self.part, 500, error.message) from None
 
     def pieces(self, reply: Reply, is_chunk: bool, follows_chunks: bool) -> Iterator[Any]:
         """What `Client.stream` gives for a chunk, or for the reply that ends the stream."""

@@ -11,7 +11,7 @@ import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import filterfalse, islice, takewhile
 from typing import NamedTuple, TextIO
 
 import numpy as np
@@ -175,15 +175,19 @@ def _plan(
     inputs: dict[str, Sequence[int]] = {one: [position] for position, one in enumerate(names)}
     kept: dict[str, int] = {}
     if header:
+        are_labels = _are_labels(header)
         if header.width > _MOST_COLUMNS:
             raise RequestError(f"the header has more than {_MOST_COLUMNS:,} columns")
-        columns = [at for at, cell in enumerate(header.cells) if not _INDEX_NAME.fullmatch(cell)]
+        # A model may have been trained with the index, under the name that `read_csv` gave it.
+        header.cells[:] = [cell or f"Unnamed: {at}" for at, cell in enumerate(header.cells)]
+        taken = set(wanted)
+        columns = [at for at, cell in enumerate(header.cells) if cell in taken or not _INDEX_NAME.fullmatch(cell)]
         columns += range(len(header.cells), header.width)
         if not is_table and (len(shape) == 1 or width == 1) and _folded(name) in map(_folded, header.cells):
             names = [name]
         kept = {one: _position(header, one, wanted) for one in keep}
         others = [at for at in columns if at not in kept.values()]
-        if names and (found or not _are_labels(header)):
+        if names and (found or not are_labels):
             inputs = {one: [_position(header, one, names)] for one in names}
             for at in sorted(set(others).difference(*inputs.values()))[:1]:
                 raise UnknownColumn(f"column {quote(header.cells[at])} is unknown; the columns are {quote(names)}")
@@ -269,7 +273,7 @@ def _fitting_separator(cuts: Cuts, datatypes: Sequence[str]) -> str:
 
 def _named_header(cuts: Cuts, names: list[str], datatypes: Sequence[str], said: str | None) -> tuple[str, Row] | None:
     """The separator, and the row that names the columns, or else many of them. Only titles may stand above it."""
-    wanted, incomplete = set(map(_folded, names)), None
+    wanted, incomplete = set(map(_folded, filterfalse(_INDEX_NAME.fullmatch, names))) or {*names}, None
     for separator, rows in cuts.items() if said != "absent" else ():
         data = None
         for row in rows:
@@ -378,7 +382,7 @@ def _position(header: Row, name: str, names: Sequence[str]) -> int:
 
 
 def _folded(name: str) -> str:
-    return name.strip().casefold()
+    return name.strip().casefold().replace(" ", "_")  # as LightGBM saves a name
 
 
 def sample_columns(text: str, header: str | None = None, limits: Settings | None = None) -> dict[str, list[str]]:

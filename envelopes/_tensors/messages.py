@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Union
 
+from envelopes._tensors.errors import RequestError, quote
 from envelopes._tensors.json_reader import read_json
 from envelopes._tensors.tensor import NO_PARAMETERS, Parameters, Tensor
 
@@ -17,6 +18,11 @@ JSON = "application/json"
 OCTET_STREAM = "application/octet-stream"
 JSON_HEADERS: Mapping[str, str] = MappingProxyType({"content-type": JSON})
 TRACE_HEADERS = ("traceparent", "tracestate", "x-request-id")
+# What v2's clients say to the server, and not to the model.
+_PROTOCOL_PARAMETERS = frozenset(
+    {"priority", "timeout", "binary_data_output", "content_type", "triton_enable_empty_final_response"}
+    | {"sequence_id", "sequence_start", "sequence_end"}
+)
 
 
 class Decoded(NamedTuple):
@@ -77,6 +83,13 @@ class Reply(NamedTuple):
 
     def json(self) -> Any:
         return json.loads(self.body)
+
+
+def check_parameter_names(parameters: Mapping[str, Any], taken: Collection[str] = ()) -> None:
+    for name, value in parameters.items():
+        if value is not None and name not in taken and name not in _PROTOCOL_PARAMETERS:
+            takes = ", ".join(taken) or "none"
+            raise RequestError(f"parameter {quote(name)} is not supported by this model; it takes {takes}")
 
 
 def error_reply(status: int, message: str) -> Reply:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Hashable, Sequence
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, Callable
 
@@ -19,18 +19,15 @@ from envelopes._schema import columns
 from envelopes._tensors.datatypes import DTYPES
 from envelopes._tensors.errors import RequestError, quote
 from envelopes._tensors.json_reader import detached
-from envelopes._tensors.messages import Reply, Request
-from envelopes._tensors.tensor import Outputs, Parameters, Tensor
+from envelopes._tensors.messages import Reply, Request, check_parameter_names
+from envelopes._tensors.tensor import Outputs, Tensor
 from envelopes._worker.call import WorkerCall
-from envelopes._worker.faults import logger
 from envelopes._worker.handler_calls import FormatOutput, HandlerCalls, NotShareable, Runner, WrongCount
 from envelopes._worker.sharing import Sharing
 from envelopes._worker.streams import drain, receiver_for
 from envelopes._worker.tensor_results import as_arrays, as_tensors, by_name, cut, is_ambiguous, why_not_by_rows
 
 _MAX_STREAMING_KEYS = 1024
-_UNREAD = "A request's parameter %s has no effect, because predict has no argument named parameters"
-_MOST_LOGGED_NAMES = 32  # callers choose them, and must not be able to fill the log or the memory
 
 
 class TensorCalls(HandlerCalls):
@@ -49,7 +46,6 @@ class TensorCalls(HandlerCalls):
         self._follows_pandas, self._takes_frame = model.takes.follows_pandas, columns.takes_data_frame(handler.predict)
         self._explain_takes_parameters = takes_parameters(handler.explain)
         self._streaming_keys: set[Hashable] = set()  # of calls that were streamed; a handler may stream only for some
-        self._logged_names: set[int] = set()
 
     def prepare(self, call: WorkerCall) -> None:
         request = call.request
@@ -74,8 +70,8 @@ class TensorCalls(HandlerCalls):
         if parameters := call.request.parameters:
             if self._model.takes_parameters:
                 key += (repr(sorted(parameters.items())),)  # repr tells 1 from 1.0 and True, which compare equal
-            elif may_join:
-                self._log_unread(parameters)
+            elif may_join:  # the default `explain` takes parameters, as may one of the handler's own
+                check_parameter_names(parameters)
         if self._model.takes.optional and len(arrays) > len(self._model.takes.specs):
             may_join = False  # nothing says that such an input has a row for each row
         call.payload, call.row_count = arrays, length if length > 0 else 1
@@ -167,16 +163,6 @@ class TensorCalls(HandlerCalls):
     async def _awaited(self, result: Awaitable[Any], calls: Sequence[WorkerCall], batch: Runner) -> Any:
         settled = self._settled(await result, calls, batch)
         return await settled if inspect.isawaitable(settled) else settled
-
-    def _log_unread(self, parameters: Parameters) -> None:
-        """Clients and proxies add parameters of their own, so a model that has none cannot refuse them."""
-        logged = self._logged_names
-        if len(logged) < _MOST_LOGGED_NAMES and not logged.issuperset(map(hash, parameters)):
-            for name in islice(
-                (name for name in parameters if hash(name) not in logged), _MOST_LOGGED_NAMES - len(logged)
-            ):
-                logged.add(hash(name))
-                logger.warning(_UNREAD, quote(name))
 
 
 def takes_parameters(method: Callable[..., Any]) -> bool:

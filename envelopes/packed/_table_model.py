@@ -23,7 +23,7 @@ from envelopes._schema.columns import data_frame
 from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import ConfigError, RequestError, quote
 from envelopes.packed._graph import logger
-from envelopes.packed._model import PackedModel, check_parameter_names, decoded
+from envelopes.packed._model import PackedModel, decoded
 
 _TRUSTED_IN_SKOPS = re.compile(r"(sklearn|xgboost|lightgbm|scipy\.sparse)\..*|numpy\.dtype|collections\.\w*[dD]ict")
 _XGBOOST_RELEASE = re.compile(rb'"version":\s*\[\s*(\d+),\s*(\d+),\s*(\d+)\s*]\s*}\s*$')
@@ -38,8 +38,7 @@ class TableModel(PackedModel):
             logger.warning("%s", remark)
         self._scorer = Scorer(estimator, self.recipe)
 
-    def predict(self, inputs: dict[str, Array], parameters: dict[str, Any]) -> dict[str, Any]:
-        check_parameter_names(parameters)
+    def predict(self, inputs: dict[str, Array]) -> dict[str, Any]:
         return self._scorer(inputs)
 
 
@@ -106,7 +105,9 @@ class Scorer:
         elif hasattr(self._estimator, "predict_proba"):
             scores = self._estimator.predict_proba(table)
         if isinstance(scores, list):  # one for each of several targets
-            scores = np.stack(scores, axis=1) if len({one.shape for one in scores}) == 1 else None
+            if len({one.shape for one in scores}) > 1:
+                return {"prediction": prediction, **{f"probabilities-{at}": one for at, one in enumerate(scores)}}
+            scores = np.stack(scores, axis=1)
         return {"prediction": prediction} if scores is None else {"prediction": prediction, "probabilities": scores}
 
 

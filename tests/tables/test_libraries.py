@@ -16,7 +16,7 @@ import sklearn
 import skops.io
 import xgboost
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestRegressor
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier, RandomForestRegressor
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
@@ -141,6 +141,39 @@ def test_a_model_fitted_on_an_array_takes_a_matrix_or_the_samples_columns():
     assert_as_library(scored(model, NUMBERS.iloc[:, ::-1].to_csv(index=False)), estimator, matrix)
     with pytest.raises(PackError, match="takes 3 columns by their order"):
         packed("m.joblib", sample=TEXT)
+
+
+def test_a_model_that_was_trained_with_the_index_of_its_file():
+    table = pandas.read_csv(io.StringIO(text := NUMBERS.to_csv()))
+    joblib.dump(estimator := Ridge().fit(table, TARGET), "m.joblib")
+    for sample in (None, text, table.to_csv(index=False)):
+        check(model := packed("m.joblib", sample=sample), estimator, table, text)
+        check(model, estimator, table)
+
+
+def test_lightgbm_takes_the_names_with_spaces_that_it_was_trained_with():
+    table = NUMBERS.rename(columns={"age": "my age"})
+    joblib.dump(estimator := lightgbm.LGBMRegressor(**LEAFY).fit(table, TARGET), "m.joblib")
+    check(packed("m.joblib"), estimator, table)
+
+
+def test_targets_with_different_classes_each_have_their_probabilities():
+    joblib.dump(forest := RandomForestClassifier(3).fit(NUMBERS, np.c_[TARGET % 2, TARGET % 3]), "m.joblib")
+    answer = packed("m.joblib").infer(NUMBERS)
+    for at, expected in enumerate(forest.predict_proba(NUMBERS)):
+        np.testing.assert_allclose(answer[f"probabilities-{at}"], expected)
+
+
+@pytest.mark.parametrize(("file", "save"), [("m.joblib", joblib.dump), ("m.pkl", pickled)])
+def test_a_model_among_a_handlers_extra_files_tells_its_columns_too(file, save):
+    save(pipeline := encoded(Ridge()).fit(TABLE, TARGET), file)
+    Path("h.py").write_text(
+        "import envelopes, joblib, pandas\n"
+        "class H(envelopes.TensorHandler):\n"
+        "    def predict(self, inputs):\n"
+        f"        return joblib.load({file!r}).predict(pandas.DataFrame(inputs))\n"
+    )
+    assert_as_library(scored(packed("h.py", "--extra-files", file, sample=TEXT), TEXT), pipeline, TABLE)
 
 
 def test_a_model_of_texts():

@@ -167,22 +167,19 @@ def test_a_tuple_with_an_item_for_each_row_is_not_sliced():
     model.assert_same_in_batch([{"x": X}, {"x": 100 * X}])
 
 
-def test_the_log_says_once_of_each_parameter_that_it_has_no_effect(caplog):
+def test_a_parameter_that_predict_cannot_get_is_refused():
     class Plain(TensorHandler):
         def predict(self, inputs):
             return inputs
 
     model = LocalModel(Plain)
-    for parameters in ({}, {"priority": 3}, {"priority": 1, "top_k": 1}, {"top_k": 2}):
-        assert model.infer({"x": np.ones(1)}, parameters)["x"] == 1
-    assert caplog.messages == [
-        f"A request's parameter {name!r} has no effect, because predict has no argument named parameters"
-        for name in ("priority", "top_k")
-    ]
-    for first in range(0, 100, 20):
-        model.infer({"x": np.ones(1)}, {f"{number}\n" * 1000: 1 for number in range(first, first + 20)})
-    assert len(caplog.messages) == 32
-    assert all(len(message) < 300 and "\n" not in message for message in caplog.messages)
+    assert model.infer({"x": np.ones(1)}, {"priority": 3, "timeout": 5})["x"] == 1
+    for sent in (
+        v2(entry("x", [1]), parameters={"top_k": 1}),
+        v2(entry("x", [1], parameters={"top_k": 1})),
+        {"instances": [1], "top_k": 1},
+    ):
+        assert "'top_k' is not supported" in error(model.send(sent), 400)
 
 
 def test_an_inputs_parameters_reach_predict_unless_two_inputs_disagree():

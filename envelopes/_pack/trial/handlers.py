@@ -20,7 +20,6 @@ from envelopes._pack.stage import MODEL_CLASS_FILE
 from envelopes._pack.trial import checkpoints, sharing, tables
 from envelopes._pack.trial.samples import cells_of, conforming, observed, sample_calls, wire_format
 from envelopes._pack.trial.workbench import Call, SampleFailed, Workbench
-from envelopes._protocols.csv_reader import table_signature
 from envelopes._protocols.json_tensors import LONE_INPUT
 from envelopes._protocols.streams import EVENT_STREAM
 from envelopes._schema.schema import ARCHIVE_FILE, Schema, assemble, signatures
@@ -79,9 +78,7 @@ def _write_columns(bench: Workbench) -> RequestError | None:
     """A sample table is the schema from the start, since that decides how the handler gets it. A declared one wins."""
     try:
         if len(bench.plan.samples) == 1 and (cells := cells_of(bench.plan.samples[0])):
-            takes = (
-                tables.handlers_columns(bench, cells) if bench.plan.details.get("is_table") else table_signature(cells)
-            )
+            takes = tables.handlers_columns(bench, cells)
             bench.write(ARCHIVE_FILE, assemble(takes, Signature(), {}).to_json())
     except RequestError as error:
         return error

@@ -11,6 +11,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ Cells = Mapping[str, Sequence[str]]  # the sample's, by column
 
 _TRIED_ROWS, _EXAMPLE_ROWS = 1000, 8
 _LIBRARIES = ("sklearn", "xgboost", "lightgbm")
+_MODEL_SUFFIXES = (".joblib", ".skops", ".pkl")
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|[A-Za-z]{3,9}\.? \d\d?,? \d{4}|\d\d?[- ][A-Za-z]{3,9}[- ]\d\d")
 _XGBOOST_INTEGERS = dict(enumerate(["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"], 9))
 _GIVE_A_SAMPLE = "give some rows under a header, as in --sample-input rows.csv"
@@ -96,12 +98,23 @@ def try_out(bench: Workbench) -> Schema:
 
 
 def handlers_columns(bench: Workbench, cells: Cells) -> Signature:
-    """For a handler of the user's, which may take other columns than its model does, and may keep more in the file."""
-    known = {}
-    with contextlib.suppress(Exception):
-        model, _ = load_estimator(bench.folder / bench.plan.details["file"])
-        known = _Survey(model, list(cells), cells).datatypes
-    return replace(table_signature(cells, known), sample_kind=FRAME)
+    """For a handler of the user's. The models packed with it tell the types of the columns that they encode."""
+    files = [path for path in sorted(bench.folder.iterdir()) if path.suffix in _MODEL_SUFFIXES and _is_of_library(path)]
+    files += [bench.folder / bench.plan.details["file"]] if bench.plan.details.get("is_table") else []
+    known: dict[str, str] = {}
+    for file in dict.fromkeys(files):
+        with contextlib.suppress(Exception):  # the handler may keep more in the file
+            known |= _Survey(load_estimator(file)[0], list(cells), cells).datatypes
+    takes = table_signature(cells, known)
+    return replace(takes, sample_kind=FRAME) if files else takes
+
+
+def _is_of_library(path: Path) -> bool:
+    if path.suffix != ".pkl":
+        return path.is_file()
+    with path.open("rb") as file:
+        start = file.read(1 << 16)
+    return any(f"{library}.".encode() in start for library in _LIBRARIES)
 
 
 def _inputs(bench: Workbench, model: Any, survey: _Survey, has_names: bool) -> tuple[str, Signature]:
@@ -169,7 +182,7 @@ def _key(name: str) -> str:
 
 def _matched(names: list[str], cells: Cells) -> list[str]:
     by_key = {_key(name): name for name in cells}
-    if cells and (lacking := [name for name in names if _key(name) not in by_key]):
+    if cells and (lacking := [name for name in names if _key(name) not in by_key and not name.startswith("Unnamed:")]):
         raise PackError(f"the sample lacks the model's columns {quote(lacking)}")
     spelt = [name if name in cells else by_key.get(_key(name), name) for name in names]
     return [own if " " in own and "_" in name and " " not in name else name for name, own in zip(names, spelt)]
