@@ -14,6 +14,17 @@ pytestmark = pytest.mark.server
 
 OBEYS = HANDLERS / "fates:obeys"
 DECLARED = [{"name": "x", "datatype": "FP32", "shape": [-1, 3]}]
+BLOCKS = """
+import time
+
+class Blocks:
+    def initialize(self, context):
+        pass
+
+    async def handle(self, rows, context):
+        time.sleep(0.2)
+        return ["done"] * len(rows)
+"""
 
 
 class Fleet:
@@ -35,6 +46,8 @@ def fleet(tmp_path_factory):
     (home / "flaky.py").write_text(check + (HANDLERS / "fates.py").read_text())
     archive(store, "flaky", home / "flaky:obeys")
     archive(store, "elastic", OBEYS, {"minWorkers": 1, "maxWorkers": 3})
+    (home / "blocks.py").write_text(BLOCKS)
+    archive(store, "blocks", home / "blocks.py", {"minWorkers": 1, "maxWorkers": 2, "asyncCommunication": True})
     archive(store, "declared", OBEYS, {"envelope": {"inputs": DECLARED}})
     archive(store, "totals", TOTALS, {"sequenceBatching": True, "maxBatchDelay": 1})
     for name in ("plain", "swapped"):
@@ -93,6 +106,11 @@ def test_workers_follow_the_queue_without_flapping(fleet):
     peak = counts.index(3)
     assert (counts[:peak], counts[peak:]) == (sorted(counts[:peak]), sorted(counts[peak:], reverse=True))
     assert (max(counts), [answer.result().text for answer in answers]) == (3, ["sleep0.2"] * 40)
+
+
+def test_an_async_worker_whose_loop_is_busy_gets_company(fleet):
+    assert {answer.text for answer in together(*[partial(fleet.order, "blocks", "a")] * 8)} == {"done"}
+    assert "blocks 1.0 goes from 1 to 2 workers" in fleet.running.output()
 
 
 def test_one_caller_needs_one_worker(fleet):

@@ -204,7 +204,7 @@ class Pool:
         of `idle_seconds`, and so the rest were enough all that time.
         """
         scaling, settings, workers = self._resources.scaling, self.servable.settings, self.scheduler.workers
-        count, depth = len(self._replicas), self.depth
+        count, depth = len(self._replicas), self.depth + sum(worker.count_unseen() for worker in workers)
         busy = sum(not worker.is_free for worker in workers)
         self._needed_at.update(dict.fromkeys(range(1, busy + bool(depth) + 1), now))
         if not depth or busy < count:

@@ -210,6 +210,10 @@ class Worker:
         ahead = [] if self._rules.is_async else list(self.batches.values())[1:]
         return sum(slot in self._jobs and not self._jobs[slot].is_over for slots, _, _ in ahead for slot in slots)
 
+    def count_unseen(self) -> int:
+        """The jobs that an async worker has yet to look at, as when its handler keeps its event loop busy."""
+        return sum(self._board.stages[slot] == UNSEEN for slot in self._jobs) if self._rules.is_async else 0
+
     def check(self, now: float, awake_since: float, threads: int) -> None:
         """Time before `awake_since`, when the server came out of a pause, counts against no worker."""
         self.activity += ((self.is_busy and not self.calls_to_parts) - self.activity) / 5
