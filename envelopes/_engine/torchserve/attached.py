@@ -89,6 +89,8 @@ class AttachedEngine(Engine):
         await self.api.close()
 
     def infer(self, servable: Servable, call: Call) -> asyncio.Future[Outcome]:
+        if call.fields and not self.catalogue.is_default(servable):
+            raise Refusal(501, "TorchServe gives a request with a query only to the default version; end the split")
         return asyncio.ensure_future(self._infer(self.models[servable], call))
 
     async def describe(self, servable: Servable) -> Reply:

@@ -163,8 +163,6 @@ class RemoteModel:
         if self.servable.is_workflow:
             return f"/wfpredict/{name}"
         if call.fields:  # only on this route does TorchServe turn them into fields of the row
-            if self.servable.is_shadow:  # the default version would run it again, and be compared with itself
-                raise Refusal(501, "TorchServe gives a request with a query only to the default version")
             query = "&".join(f"{segment(key)}={segment(value.decode())}" for key, value in call.fields)
             return f"/models/{name}/invoke?{query}"
         rest = call.url_path.split("/") if call.url_path else []
