@@ -93,8 +93,9 @@ class Catalogue:
     def why_not_ready(self) -> str | None:
         """The server waits for the models that it started with, and for any that has served and lost its workers.
 
-        A model that is added later, is scaled to zero on purpose, or fails to load on demand, takes nothing away. But
-        a server that had no model becomes ready only when one can answer.
+        A model that is added later, is scaled to zero on purpose, or fails to load on demand, takes nothing away. Nor
+        does one whose share of a split another version can take, or a faulty canary would stop every replica. But a
+        server that had no model becomes ready only when one can answer.
         """
         servables = self.servables()
         if self.trouble or (self.needs_a_model and not servables):
@@ -102,7 +103,14 @@ class Catalogue:
             return self.trouble or "there are no models"
         waiting = sorted((one for one in servables if not one.is_ready), key=lambda one: one.is_switched_off)
         if self._has_been_ready or not self.needs_a_model or len(waiting) < len(servables):
-            waiting = [one for one in waiting if (one.is_required or one.has_loaded) and not one.is_switched_off]
-            waiting = [one for one in waiting if not (one.is_shadow or (one.is_on_demand and one.load_error))]
+            waiting = list(filter(self._is_missed, waiting))
         self._has_been_ready |= not waiting
         return str(waiting[0].unavailable()) if waiting else None
+
+    def _is_missed(self, servable: Servable) -> bool:
+        if servable.is_switched_off or servable.is_shadow or (servable.is_on_demand and servable.load_error):
+            return False
+        stand_in = self.main_of_split(servable.name)
+        if stand_in and stand_in.is_ready and (servable.has_loaded or servable.load_error):
+            return False
+        return servable.is_required or servable.has_loaded

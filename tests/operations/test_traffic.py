@@ -182,6 +182,16 @@ def test_a_default_that_crashes_as_a_shadow_fails_no_caller_and_no_probe(served)
 
 
 @pytest.mark.server
+def test_a_canary_that_crashes_fails_no_probe(served):
+    server, _, split, _ = served
+    split(weights={"1.0": 9, "2.0": 1})
+    body = {"inputs": [{"name": "x", "shape": [1], "datatype": "FP32", "data": [1]}], "parameters": {"shadow": "crash"}}
+    for _ in range(3):
+        assert requests.post(f"{server.url}/v2/models/m/versions/2.0/infer", json=body, timeout=30).status_code == 500
+        assert all(requests.get(f"{server.url}/v2/health/ready", timeout=10).ok for _ in range(10))
+
+
+@pytest.mark.server
 def test_a_sequence_stays_with_its_version_while_the_split_changes(served):
     server, manage, _, _ = served
     steps = []
