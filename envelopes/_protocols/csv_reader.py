@@ -44,9 +44,11 @@ _SEPARATOR_LINE = re.compile(rf'"?sep=([{SEPARATORS}])"?[\r\n]')
 _INDEX_NAME = re.compile(r"\s*(Unnamed: \d+)?")  # pandas' index, also once it has been read and saved again
 _DECIMAL_COMMA = re.compile(r"[^,]*\d,\d[^,]*")
 _SIGN_OF_TEXT = re.compile(r"(?<!\d)e|[^\d\s.;|+e-]", re.IGNORECASE)  # which numbers cut at the wrong places lack
-_NAME = re.compile(r"[^\W\d][\w./#-]{0,40}(?<!\.)( [\w/#()-]{1,20}){0,2}")
+_NAME = re.compile(r"(# ?)?[^\W\d][\w./#'-]{0,40}(?<!\.)( [\w/#'()\[\]-]{1,20}){0,2}:?")
 _WORD_OF_NAMES = re.compile(
-    r"\b(text|name|title|description|comment|review|message|sentence|content|query|question|feedback)s?$", re.IGNORECASE
+    r"\b(text|name|title|description|comment|review|message|sentence|content|query|question|feedback|subject|summary"
+    r"|prompt|headline|tweet|document)s?$",
+    re.IGNORECASE,
 )
 _CODE = re.compile(r"[+-]?0\d+|\+\d{7,}", re.ASCII)  # such as a postcode or a telephone number
 _NUMBER_WITH_COMMA = re.compile(r"[+-]?\d[\d.' \xa0\u202f]*,[\d.,' \xa0\u202f]*", re.ASCII)
@@ -306,6 +308,10 @@ def _is_header(rows: list[Row], datatypes: list[str], width: int | None, said: s
             return True
         raise RequestError(f"row {first.number} may be data, or the column numbers that pandas saves; {_SAY_WHICH}")
     if not _are_words(first):
+        if has_index and all(first.cells[1:]) and "BYTES" not in datatypes:  # columns named by years, say
+            if is_counted and not width:
+                raise RequestError(f"row {first.number} may be data, or a header beside pandas' index; {_SAY_WHICH}")
+            return first.width - 1 == width
         return False
     if datatypes == [""] and not any(is_number(cell) or is_boolean(cell) for row in below for cell in row.cells):
         datatypes = ["BYTES"]
@@ -328,7 +334,8 @@ def _are_labels(row: Row) -> bool:
 
 
 def _are_words(row: Row) -> bool:
-    return not any(map(is_number, row.cells)) and any(cell.strip()[:1].isalpha() for cell in filter(is_text, row.cells))
+    starts = (cell.strip().lstrip("#_ ")[:1] for cell in filter(is_text, row.cells))
+    return not any(map(is_number, row.cells)) and any(map(str.isalpha, starts))
 
 
 def _look_like_names(rows: list[Row]) -> bool:

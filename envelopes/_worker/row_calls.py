@@ -110,7 +110,8 @@ class RowCalls(HandlerCalls):
                 advice = ". If the handler expects a row for each index of axis 0, set envelope.split: true"
             elif not self._model.takes_bare_values:
                 advice = ". If the handler expects the whole tensor in one row, set envelope.split: false"
-        if isinstance(error, _SYMPTOMS_OF_ANOTHER_FORM):
+        causes = (error, error.__context__)
+        if call.request.rows is not None or any(isinstance(one, _SYMPTOMS_OF_ANOTHER_FORM) for one in causes):
             sent = "each instance" if call.request.rows is not None else "each input"
             advice += f". The handler got {sent} as a row; if it reads the body itself, set envelope.enabled: false"
         return fault_reply(error, call, is_shared, advice and f"{advice} in model-config.yaml")

@@ -164,6 +164,8 @@ def columns_of(**sample):
         (taking("FP32", -1, 2), "Unnamed: 0,a,b,\n7,1,2,", [[1, 2]]),
         (taking("FP32", -1, 2), ",0,1\n7,1.5,2.5", [[1.5, 2.5]]),
         (columns_of(a=1, b=1), ",0,1\n0,5,6", {"a": [5], "b": [6]}),
+        (taking("FP32", -1, 2), ",2019,2020\n7,5,6", [[5, 6]]),
+        (taking("FP32", -1, 2), ",1,\n5,6,", [[None, 1], [5, 6]]),
         (MATRIX, "Title\n1;2\n3;4", [[1, 2], [3, 4]]),
         (taking("BYTES", -1, 2), "a;b\nc;d", [["a", "b"], ["c", "d"]]),
     ],
@@ -196,6 +198,7 @@ def test_rows_are_neither_lost_nor_invented(model, text, read):
         ],
         (columns_of(a=1, b=1), "0,1\n5,6", "pandas"),
         (MATRIX, ",0,1\n7,1.5,2.5", "pandas"),
+        (MATRIX, ",2019,2020\n0,5,6\n1,8,9", "a header beside pandas' index"),
         (TEXTS, "0\nA fine film.", "pandas"),
         (TEXTS, "late again, sadly\n", "put quotes around a text that holds ','"),
         (TEXTS, "late again, sadly\nfine, thanks", "put quotes"),
@@ -204,7 +207,17 @@ def test_rows_are_neither_lost_nor_invented(model, text, read):
         (TEXTS, "id,x\n1,Fine.", "column 'id' is unknown"),
         *[
             (TEXTS, f"{header}\n{rows}", "may be a header or data")
-            for header in ("review", "Review Text", '"kommentar"', "Product name", "tweet_body")
+            for header in (
+                "review",
+                "Review Text",
+                '"kommentar"',
+                "Product name",
+                "tweet_body",
+                "Ticket subject",
+                "_text",
+                "Body:",
+                "# text",
+            )
             for rows in ("A fine film.\nDull!", "red shoes\nblue hat")
         ],
         (MATRIX, "review\nA fine film.", "may be a header or data"),

@@ -291,6 +291,8 @@ def test_a_handler_that_expected_decoded_json_is_told_of_the_setting():
 def test_a_failure_names_the_setting_that_may_mend_it():
     reads_the_body = per_row(lambda row: row["body"]["instances"])
     assert "envelope.enabled: false" in error(LocalModel(reads_the_body).send(instances([1, 2])), 500)
+    for own_words in (lambda rows, _: rows and {"predictions": []}, per_row(lambda row: next(iter(())))):
+        assert "envelope.enabled: false" in error(LocalModel(own_words).send(instances([1, 2])), 500)
     takes_samples = per_row(lambda row: np.array(row["data"]).reshape(2).tolist())
     two_samples = v2(entry("x", [1, 2, 3, 4], [2, 2]))
     assert "envelope.split: true" in error(LocalModel(takes_samples).send(two_samples), 500)
