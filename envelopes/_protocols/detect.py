@@ -7,11 +7,17 @@ from typing import Any, Callable
 
 from envelopes._protocols import forms, oip, sagemaker, tfserving, tfserving_grpc, v2_grpc
 from envelopes._protocols.call import PROTOCOL_ROUTE, TORCHSERVE_ROUTE
-from envelopes._protocols.json_bodies import UNLABELLED, is_json_type, json_message, lazy_document
-from envelopes._protocols.json_passes import parse_json_with_care
+from envelopes._protocols.json_bodies import (
+    UNLABELLED,
+    is_json_type,
+    json_message,
+    lazy_document,
+    looks_like_json,
+    parse_json_with_care,
+)
 from envelopes._protocols.model import Model
 from envelopes._protocols.npy import NPY_MAGIC
-from envelopes._protocols.sagemaker import TABLE_TYPES, is_readable, looks_like_json
+from envelopes._protocols.sagemaker import TABLE_TYPES, is_readable
 from envelopes._protocols.streams import StreamWriter, V2StreamWriter
 from envelopes._protocols.text import completions, embeddings, names, rerank, tokens, transcriptions
 from envelopes._protocols.text.answers import StreamableAnswer, TextAnswer

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import orjson
 
 from envelopes._protocols import v2
-from envelopes._protocols.classification import top_classes
 from envelopes._protocols.json_bodies import json_message
 from envelopes._protocols.layouts import MAX_BYTES, Codec, Spec, Split, Writer, byte_count
 from envelopes._protocols.model import Model
@@ -18,7 +17,6 @@ from envelopes._protocols.streams import STREAM_TYPES, V2_PIECES
 from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY, framed, raw_frame, read_frame
 from envelopes._protocols.v2_tensors import BinarySection
 from envelopes._tensors.datatypes import Array
-from envelopes._tensors.errors import RequestError, quote
 from envelopes._tensors.json_writer import write_json
 from envelopes._tensors.media import acceptable
 from envelopes._tensors.messages import JSON, JSON_HEADERS, OCTET_STREAM, Message, Reply, Request
@@ -56,15 +54,9 @@ def is_request(document: Any) -> bool:
 
 
 def from_frame(document: Any, binary: BinarySection, message: Message, model: Model) -> Request:
-    specs = model.takes.specs
-    opaque = [spec.datatype for spec in specs if spec.is_opaque] if specs else ()
     if model.takes.follows_pandas and is_request(document):
         document = {**document, "inputs": list(map(_without_nulls, document["inputs"]))}
-    found = v2.read_request(document, binary, model.settings, opaque)
-    for spec in () if model.takes.follows_pandas else specs:
-        tensor = found.inputs.get(spec.name)
-        if tensor is not None and tensor.datatype != spec.datatype:
-            raise RequestError(f"input {quote(spec.name)} is {tensor.datatype}; the model expects {spec}")
+    found = v2.read_for(model, document, binary)
     accept = message.headers.get("accept", "*/*")
     best = JSON if accept in ("*/*", JSON) else acceptable(accept, _REPLY_TYPES)[0]
     if best in STREAM_TYPES:
@@ -80,7 +72,7 @@ def from_frame(document: Any, binary: BinarySection, message: Message, model: Mo
 def render(outputs: Outputs[Tensor], request: Request, model: Model) -> Reply:
     request_id, wanted, binary_output, sagemaker_framing, _, nan_literals = request.reply_options
     if wanted:
-        chosen: Iterable[tuple[Tensor, bool]] = [(_wanted_tensor(outputs, one), one.binary) for one in wanted]
+        chosen: Iterable[tuple[Tensor, bool]] = [(v2.wanted_tensor(outputs, one), one.binary) for one in wanted]
     else:
         chosen = zip(outputs.values(), repeat(binary_output))
     head = {"id": request_id, "model_name": model.name, "model_version": model.version}
@@ -102,13 +94,6 @@ def _without_nulls(entry: Any) -> Any:
     if entry.get("datatype") == "BYTES":
         return {**entry, "data": ["" if one is None else one for one in entry["data"]], "parameters": None}
     return {**entry, "datatype": "FP64", "data": [int(one) if type(one) is bool else one for one in entry["data"]]}
-
-
-def _wanted_tensor(outputs: Outputs[Tensor], wanted: v2.WantedOutput) -> Tensor:
-    if wanted.name not in outputs:
-        raise RequestError(f"output {quote(wanted.name)} is unknown; the model gave {quote(list(outputs))}")
-    tensor = outputs[wanted.name]
-    return top_classes(tensor, wanted.classification) if wanted.classification else tensor
 
 
 def _split(content: Any, headers: Mapping[str, str]) -> Split | None:

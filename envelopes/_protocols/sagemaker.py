@@ -13,7 +13,7 @@ from typing import Any, Callable, NamedTuple
 from envelopes._protocols import json_tensors, npy, oip
 from envelopes._protocols.csv_format import write_csv
 from envelopes._protocols.csv_reader import read_csv
-from envelopes._protocols.json_bodies import is_json_type, lazy_document
+from envelopes._protocols.json_bodies import is_json_type, lazy_document, looks_like_json
 from envelopes._protocols.json_tensors import lone_input_name
 from envelopes._protocols.model import Model
 from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY
@@ -108,10 +108,6 @@ def sniffed_type(message: Message, model: Model) -> str:
     if message.body.startswith(npy.NPY_MAGIC):
         return NPY_TYPES[0]
     return JSON if looks_like_json(message) else model.takes.media_type or OCTET_STREAM
-
-
-def looks_like_json(message: Message) -> bool:
-    return bytes(message.body[:256]).lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n")[:1] in (b"{", b"[")
 
 
 def read_body(message: Message, media_type: str, model: Model) -> dict[str, Tensor]:

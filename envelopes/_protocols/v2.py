@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from envelopes._protocols.model import Model
 from envelopes._protocols.v2_framing import read_frame, write_frame
 from envelopes._protocols.v2_tensors import (
     ENTRY_KEYS,
@@ -16,7 +20,7 @@ from envelopes._protocols.v2_tensors import (
     refuse_shared_memory,
     write_tensor,
 )
-from envelopes._tensors.datatypes import Misfit
+from envelopes._tensors.datatypes import DTYPES, FLOATS, Misfit, bytes_array
 from envelopes._tensors.errors import RequestError, quote
 from envelopes._tensors.json_reader import detached
 from envelopes._tensors.json_writer import write_json_with_nan
@@ -24,7 +28,7 @@ from envelopes._tensors.limits import check_input_count
 from envelopes._tensors.messages import EMPTY, JSON_HEADERS, Message
 from envelopes._tensors.raw import Buffer
 from envelopes._tensors.settings import Settings
-from envelopes._tensors.tensor import NO_PARAMETERS, Outputs, Parameters, Tensor
+from envelopes._tensors.tensor import NO_PARAMETERS, Outputs, Parameters, Tensor, trusted_tensor
 
 
 class WantedOutput(NamedTuple):
@@ -79,6 +83,24 @@ def read_request(
             extra_keys = {one["name"]: _extra_keys(one) for one in entries}
             break
     return InferenceRequest(request_id or None, inputs, extra_keys, parameters, wanted, binary_output)
+
+
+def read_for(model: Model, document: Any, binary: BinarySection) -> InferenceRequest:
+    """A request states its datatypes, so they must be the schema's. A table's are only pandas' choice."""
+    specs = model.takes.specs
+    found = read_request(document, binary, model.settings, [spec.datatype for spec in specs if spec.is_opaque])
+    for spec in () if model.takes.follows_pandas else specs:
+        tensor = found.inputs.get(spec.name)
+        if tensor is not None and tensor.datatype != spec.datatype:
+            raise RequestError(f"input {quote(spec.name)} is {tensor.datatype}; the model expects {spec}")
+    return found
+
+
+def wanted_tensor(outputs: Outputs[Tensor], wanted: WantedOutput) -> Tensor:
+    if wanted.name not in outputs:
+        raise RequestError(f"output {quote(wanted.name)} is unknown; the model gave {quote(list(outputs))}")
+    tensor = outputs[wanted.name]
+    return _top_classes(tensor, wanted.classification) if wanted.classification else tensor
 
 
 def write_response(
@@ -141,6 +163,23 @@ def read_response(message: Message) -> InferenceResponse:
         raise RequestError('a v2 response is a JSON object whose "outputs" is a list of tensors')
     outputs = Outputs(_read_tensors(entries, "output", binary, UNLIMITED, None), detached(document.get("parameters")))
     return InferenceResponse(document.get("id"), document.get("model_name", ""), document.get("model_version"), outputs)
+
+
+def _top_classes(tensor: Tensor, count: int) -> Tensor:
+    """Triton's extension: each is `score:index`. Axis 0 of several is the batch, and the others are the classes."""
+    if tensor.datatype not in DTYPES or tensor.datatype in ("BYTES", "BOOL"):
+        raise RequestError(f"output {quote(tensor.name)} is {tensor.datatype}, and classification needs numbers")
+    batch = tensor.shape[:1] if len(tensor.shape) > 1 else ()
+    scores = tensor.numpy().reshape(math.prod(batch), math.prod(tensor.shape[len(batch) :]))
+    is_float = tensor.datatype in FLOATS
+    if is_float:
+        scores = scores.astype(np.float64)
+    # Ascending order of the mirrored scores keeps ties in index order, NaN last, and every integer in range.
+    ranks = np.argsort(-scores if is_float else ~scores, axis=1, kind="stable")[:, :count]
+    best = np.take_along_axis(scores, ranks, axis=1)
+    template = b"%f:%d" if is_float else b"%d:%d"
+    labels = [template % pair for pair in zip(best.ravel().tolist(), ranks.ravel().tolist())]
+    return trusted_tensor(tensor.name, bytes_array(labels, (*batch, ranks.shape[1])), "BYTES")
 
 
 def _read_tensors(

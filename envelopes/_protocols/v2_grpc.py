@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envelopes._protocols import v2
-from envelopes._protocols.classification import top_classes
 from envelopes._protocols.layouts import Codec, Spec, Split, Writer, byte_count
 from envelopes._protocols.model import Model
 from envelopes._protocols.protobuf import (
@@ -117,14 +116,7 @@ class Answer:
         return b""
 
     def _chosen(self, outputs: Outputs[Tensor]) -> list[Tensor]:
-        if not self.wanted:
-            return list(outputs.values())
-        tensors = []
-        for name, _, classes in self.wanted:
-            if name not in outputs:
-                raise RequestError(f"output {quote(name)} is unknown; the model gave {quote(list(outputs))}")
-            tensors.append(top_classes(outputs[name], classes) if classes else outputs[name])
-        return tensors
+        return [v2.wanted_tensor(outputs, one) for one in self.wanted] or list(outputs.values())
 
     def _shape(self, tensor: Tensor) -> Shape:
         return tensor.shape if tensor.shape and not self.model.settings.stock else (tensor.size,)
@@ -177,14 +169,7 @@ def translate(body: Buffer, limits: Settings) -> tuple[dict[str, Any], list[Buff
 
 
 def read(document: dict[str, Any], contents: Sequence[Buffer], model: Model) -> v2.InferenceRequest:
-    specs = model.takes.specs
-    opaque = [spec.datatype for spec in specs if spec.is_opaque]
-    found = v2.read_request(document, _Contents(contents), model.settings, opaque)
-    for spec in () if model.takes.follows_pandas else specs:
-        tensor = found.inputs.get(spec.name)
-        if tensor is not None and tensor.datatype != spec.datatype:
-            raise RequestError(f"input {quote(spec.name)} is {tensor.datatype}; the model expects {spec}")
-    return found
+    return v2.read_for(model, document, _Contents(contents))
 
 
 def entry(name: str, datatype: str, shape: Sequence[int], raw: Buffer, parameters: Parameters) -> dict[str, Any]:

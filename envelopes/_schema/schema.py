@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,12 +11,14 @@ from envelopes._schema import renderings
 from envelopes._schema.sample_values import signature_of
 from envelopes._schema.signature import Signature
 from envelopes._schema.spec import TensorSpec
-from envelopes._schema.stored_example import read_example, write_example
 from envelopes._schema.translator import Translator
+from envelopes._tensors.datatypes import DTYPES
 from envelopes._tensors.errors import ConfigError, quote
 from envelopes._tensors.json_reader import read_json
 from envelopes._tensors.json_writer import write_json
-from envelopes._tensors.tensor import Tensor
+from envelopes._tensors.raw import read_raw, write_raw
+from envelopes._tensors.tensor import Tensor, trusted_tensor
+from envelopes._tensors.values import decode_base64
 
 FORMAT_VERSION = 1
 ARCHIVE_FILE = "envelopes-schema.json"
@@ -53,7 +57,7 @@ class Schema:
             return assemble(
                 Signature.from_json(document["input"], "input.tensors"),
                 Signature.from_json(document["output"], "output.tensors"),
-                read_example(document["example"]),
+                {entry["name"]: _read_tensor(entry) for entry in document["example"]},
             )
         except ConfigError:
             raise
@@ -66,7 +70,7 @@ class Schema:
                 "format_version": FORMAT_VERSION,
                 "input": self._takes.to_json(),
                 "output": self._gives.to_json(),
-                "example": write_example(self._example),
+                "example": _write_example(self._example),
             }
         )
 
@@ -131,3 +135,28 @@ def overlaid(base: Schema, declared: Schema) -> Schema:
     """`base`, with each direction that `declared` describes replaced."""
     takes, example = (declared._takes, declared._example) if declared.inputs else (base._takes, base._example)
     return assemble(takes, declared._gives if declared.outputs else base._gives, example)
+
+
+def _write_example(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    """Each tensor's raw layout in base64, which is exact and compact."""
+    return [
+        {
+            "name": tensor.name,
+            "shape": tensor.shape,
+            "datatype": tensor.datatype,
+            "parameters": dict(tensor.parameters),
+            "raw_base64": base64.b64encode(write_raw(tensor)).decode(),
+        }
+        for tensor in tensors.values()
+    ]
+
+
+def _read_tensor(entry: dict[str, Any]) -> Tensor:
+    name, shape, datatype = entry["name"], entry["shape"], entry["datatype"]
+    if type(name) is not str or type(datatype) is not str or type(entry["raw_base64"]) is not str:
+        raise TypeError("an example's name, datatype and data must be strings")
+    raw = decode_base64(entry["raw_base64"])
+    if datatype not in DTYPES:
+        return Tensor(name, raw, shape, datatype)
+    array = read_raw(raw, datatype, math.prod(shape)).reshape(shape)
+    return trusted_tensor(name, array, datatype, dict(entry["parameters"]))

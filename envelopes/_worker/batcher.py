@@ -69,7 +69,7 @@ class _Answer(NamedTuple):
 class _Check:
     call: WorkerCall
     joined: _Answer
-    batch_size: int  # of the joined run
+    batch_size: int | None  # of the joined run
     alone: _Answer | BaseException | None = None
 
 

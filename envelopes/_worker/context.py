@@ -154,4 +154,4 @@ def _trace_thread_pools() -> None:
             function = partial(copy_context().run, function)
         return untraced(pool, function, *arguments, **keywords)
 
-    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]

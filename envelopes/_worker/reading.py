@@ -20,7 +20,8 @@ from envelopes._worker.call import WorkerCall
 
 ParseInput = Callable[[Message], "Request | None"]
 
-_URLENCODED, _MULTIPART = _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
+_MULTIPART = "multipart/form-data"
+_FORM_TYPES = ("application/x-www-form-urlencoded", _MULTIPART)
 _UNUSUAL_HEADERS = frozenset({*TRACE_HEADERS, "describe"})
 _MOST_LAYOUTS = 1024
 

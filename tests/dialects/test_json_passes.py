@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.wire import JSON, Echo, entry, error, per_row, v2_binary
 
-from envelopes._protocols import json_passes
-from envelopes._protocols.json_prefix import closed_prefix
+from envelopes._protocols import json_bodies
+from envelopes._protocols.json_bodies import closed_prefix
 from envelopes.testing import LocalModel, message
 
 TEXTS = ["ab"] * 400_000
@@ -40,7 +40,7 @@ def test_too_many_strings_are_refused_before_they_are_read(document):
 
 
 def test_quotes_in_binary_data_are_not_looked_at(monkeypatch):
-    monkeypatch.setattr(json_passes, "closed_prefix", None)
+    monkeypatch.setattr(json_bodies, "closed_prefix", None)
     request = v2_binary("x", b'"' * 400_000, [400_000], "UINT8", parameters={"binary_data_output": True})
     assert LocalModel(Echo, config=LIMITED).send(request).status == 200
 
