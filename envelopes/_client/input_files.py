@@ -170,6 +170,8 @@ def narrowed(takes: Signature, name: str | None) -> Signature:
 def _read(file: InputFile, takes: Signature) -> Request:
     model = Model(settings=UNLIMITED, schema=assemble(takes, Signature(), {}))
     message = Message(file.body)
+    if file.media_type == "text/plain" and takes.has_columns and len(takes.specs) > 1:  # as from standard input
+        file = file._replace(media_type="text/csv")
     if file.media_type != JSON:
         if len(takes.specs) > 1 and file.media_type not in (NPZ, "text/csv", *JSON_LINES_TYPES):
             raise RequestError(

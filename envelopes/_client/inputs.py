@@ -25,6 +25,8 @@ def needs_schema(inputs: Any) -> bool:
 
 
 def input_tensors(inputs: Any, takes: Signature) -> list[Tensor]:
+    if hasattr(inputs, "to_pandas") and hasattr(inputs, "columns"):  # Arrow's table, or polars'
+        inputs = inputs.to_pandas()
     if takes.follows_pandas and type(inputs) is list and inputs and all(type(row) is dict for row in inputs):
         return list(
             read_rows([{str(key): plain(one) for key, one in row.items()} for row in inputs], takes, UNLIMITED).values()

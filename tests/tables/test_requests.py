@@ -7,6 +7,7 @@ from pathlib import Path
 import joblib
 import numpy as np
 import pandas
+import pyarrow
 import pytest
 import requests
 import tritonclient.grpc as triton
@@ -111,8 +112,9 @@ def test_a_pipeline_hands_its_table_to_a_part(server, name):
     assert_as_library(Client(server.url).infer(name, table.astype({"zip": str})), PIPELINE, table)
 
 
-def test_client_with_records(server):
-    assert_as_library(Client(server.url).infer("churn", TABLE.to_dict("records")), PIPELINE, TABLE)
+@pytest.mark.parametrize("table", [TABLE.to_dict("records"), pyarrow.table(TABLE)], ids=["records", "arrow"])
+def test_client_with_other_tables(server, table):
+    assert_as_library(Client(server.url).infer("churn", table), PIPELINE, TABLE)
 
 
 def test_tfserving(server):
@@ -155,11 +157,13 @@ def test_v2_as_mlservers_pandas_codec_writes_it(server, has_nulls):
 
 
 @pytest.mark.parametrize(
-    ("file", "flags"), [("t.csv", []), ("t.csv", ["--chunk-rows", "7"]), ("t.jsonl", []), ("t.parquet", [])]
+    ("file", "flags"),
+    [("t.csv", []), ("t.csv", ["--chunk-rows", "7"]), ("t.txt", []), ("t.jsonl", []), ("t.parquet", [])],
 )
 def test_infer(server, tmp_path, file, flags):
     table = TABLE.assign(age=TABLE.age.where(TABLE.index != 100))
     table.astype({"age": "Int64"}).to_csv(tmp_path / "t.csv", index=False, na_rep="NA")
+    table.to_csv(tmp_path / "t.txt")
     table.to_json(tmp_path / "t.jsonl", orient="records", lines=True, double_precision=15)
     table.assign(joined=pandas.to_datetime(table.joined).dt.date).to_parquet(tmp_path / "t.parquet")
     assert_as_library(
