@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 from ray import serve
-from ray.serve.config import AutoscalingConfig, RequestRouterConfig
+from ray.serve.config import AutoscalingConfig
 from ray.serve.request_router import FIFOMixin, RequestRouter
 
 from envelopes._cli.serve import options_of
@@ -58,7 +58,7 @@ def app(arguments: Mapping[str, Any]) -> Any:
     words = [word for name, value in arguments.items() for word in _words(name, value)]
     options = {"max_ongoing_requests": _MOST_ONGOING, **_numbers(arguments, _OF_DEPLOYMENT, click.INT)}
     options["ray_actor_options"] = {"num_cpus": 1, **_numbers(arguments, _OF_ACTOR, click.FLOAT)}
-    options["request_router_config"] = RequestRouterConfig(request_router_class=_LeastBusyOfTwo)
+    options["request_router_config"] = {"request_router_class": _LeastBusyOfTwo}
     if scaling := _numbers(arguments, _OF_AUTOSCALING, click.FLOAT):
         if "max_replicas" not in scaling or "num_replicas" in options:
             raise ValueError("for replicas that follow the load, give max_replicas, and leave num_replicas out")
@@ -96,7 +96,7 @@ class _Replica:
         observers = open_observers(stack, prepared.options)
         access = inference_access(prepared.options)
         plane, manager = await open_plane(stack, prepared)
-        plane.observers = [*plane.observers, *observers]
+        plane.observers += observers
         plane.is_alone = lambda: may_be_alone and serve.get_replica_context().world_size == 1
         self._app = AsgiApp(plane, ROUTES, access)
         loaded: asyncio.Queue[None] = asyncio.Queue()

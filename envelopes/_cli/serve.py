@@ -222,9 +222,7 @@ def serve(model: str | None, **flags: Any) -> None:
 def options_of(words: Sequence[str]) -> Options:
     """For a program that hosts the server of a store. Raises `click.ClickException`."""
     context = serve.make_context("serve", list(words))
-    flags = dict(context.params)
-    if any(flags.pop(name) not in (None, ()) for name in ("model", *FLAGS)):
-        raise click.ClickException("only a store can be served here; pack the model first")
+    flags = {name: value for name, value in context.params.items() if name not in ("model", *FLAGS)}
     options = _options(context, flags)
     _check(options)
     return options

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Callable, Protocol, Union
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, Callable, Protocol, TypeVar, Union
 
 from envelopes._engine.catalogue import Catalogue
 from envelopes._engine.console import say
@@ -15,6 +15,8 @@ from envelopes._protocols.call import Call
 from envelopes._schema.schema import Schema
 from envelopes._tensors.errors import quote
 from envelopes._tensors.messages import Reply
+
+_Result = TypeVar("_Result")
 
 
 def log_failure(call: Call, message: str) -> None:
@@ -66,6 +68,7 @@ class Engine(ABC):
 
     def __init__(self) -> None:
         self.catalogue = Catalogue()
+        self._background: set[asyncio.Future[Any]] = set()  # which `close` cancels
 
     @abstractmethod
     async def start(self) -> None:
@@ -86,20 +89,20 @@ class Engine(ABC):
     @abstractmethod
     async def schema(self, servable: Servable) -> Schema: ...
 
-    @abstractmethod
     async def load(self, plan: ModelPlan) -> Servable:
         """Lists the model once its workers are ready, in place of any with its name and version, which drains.
 
-        If it fails to load, nothing has changed.
+        If it fails to load, nothing has changed. This and the next two are not for an attached TorchServe.
         """
+        raise NotImplementedError
 
-    @abstractmethod
     async def unload(self, servable: Servable) -> None:
         """Returns when the requests that it had taken are answered, and its workers are gone."""
+        raise NotImplementedError
 
-    @abstractmethod
     async def scale(self, servable: Servable, min_workers: int, max_workers: int) -> None:
         """Returns when the new workers are ready, or the spare ones have drained."""
+        raise NotImplementedError
 
     async def set_default(self, servable: Servable) -> None:
         self.catalogue.set_default(servable)
@@ -118,3 +121,9 @@ class Engine(ABC):
         """Returns, with the cause, only if the engine can serve no more."""
         never: asyncio.Future[str] = asyncio.Future()
         return await never
+
+    def in_background(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Future[_Result]:
+        task = asyncio.ensure_future(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task

@@ -8,20 +8,12 @@ import re
 from envelopes._engine.errors import LaunchError
 from envelopes._tensors.errors import ConfigError
 from envelopes._tensors.settings import Settings
-from envelopes._worker.cores import THREAD_VARIABLES, usable_cores
 
 # What TorchServe's package prints as any model loads.
 IMPORT_CHATTER = re.compile(
     r"OpenVINO is not enabled$|proceeding without onnxruntime$|ONNX enabled$|Torch TensorRT not enabled$"
     r"|Successfully loaded .*\.yaml\.$|\s*$"
 )
-
-
-def thread_variables(workers: int) -> dict[str, str]:
-    """For workers whose share of the cores is fixed as they start. The user's own choice stands."""
-    if any(map(os.environ.get, THREAD_VARIABLES)):
-        return {}
-    return {"OMP_NUM_THREADS": str(max(usable_cores() // max(workers, 1), 1))}
 
 
 def envelope_settings() -> Settings:

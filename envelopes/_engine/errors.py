@@ -62,6 +62,15 @@ def worker_died(message: str, status: int = 500) -> Refusal:
     return Refusal(status, message, "InternalServerException", "Worker died.")
 
 
+def no_worker_text(name: str, version: str = "") -> str:
+    """TorchServe's, for a full queue too."""
+    return (
+        f'Model "{name}' + (version and f'" Version {version}') + '" has no worker to serve inference request. '
+        "Please use scale workers API to add workers. If this is a sequence inference, please check if it is closed, "
+        "or expired; or exceeds maxSequenceJobQueueSize"
+    )
+
+
 def real_error(lines: Sequence[str]) -> str:
     """A traceback without TorchServe's own frames, or just the message where a setting is wrong."""
     # After a RuntimeError, the worker logs it and then dies of a second one, which says nothing.

@@ -86,6 +86,9 @@ class Servable:
             say(f"Failed to load {self.title}{source}:\n{textwrap.indent(error, '    ')}")
         self.load_error = error
 
+    def load_refusal(self, error: str) -> Refusal:
+        return Refusal(500, f"{self} failed to load: {error_summary(error)}", "InternalServerException")
+
     def unavailable(self) -> Refusal:
         if self.is_switched_off:
             why = "is scaled to zero workers"

@@ -51,7 +51,7 @@ class DataPlane:
         self.max_bytes, max_pending_bytes, self.stall_seconds, self.keep_alive_seconds = limits
         self.budget = Budget(max_pending_bytes, self.stall_seconds)
         self.metrics = Metrics(engine, self.budget)
-        self.observers = [self.metrics.count]  # each is given every request, once it has ended
+        self.observers: list[Callable[[RequestRecord], None]] = [self.metrics.count]  # told of each request as it ends
         self.splits: dict[str, Split] = {}  # by the model's name
         self.is_starting = False  # the default versions have yet to be chosen
         self.is_draining = False

@@ -8,26 +8,22 @@ from collections.abc import Awaitable
 from typing import Callable
 
 from envelopes._engine.engine import Engine, Outcome
-from envelopes._engine.errors import Refusal
+from envelopes._engine.errors import Refusal, no_worker_text
 from envelopes._engine.servable import Servable
-from envelopes._protocols.call import SAGEMAKER_ROUTE, Call
+from envelopes._protocols.call import Call
 from envelopes._protocols.detect import PLAIN
 from envelopes._server.data_plane import DataPlane, Limits
 from envelopes._server.http.request import HttpRequest, query_of
-from envelopes._server.http.routing import GET, Route, read_call
+from envelopes._server.http.routing import GET, Route
 from envelopes._server.management.calls import NO_OTHER_ROUTE, not_found, torchserves_form
 from envelopes._server.management.manager import until_loaded
-from envelopes._server.management.workflow_api import WFPREDICT
+from envelopes._server.management.workflow_api import no_workflow
 from envelopes._server.observe.record import RequestRecord
 from envelopes._server.routes import endpoints
 from envelopes._server.routes.endpoints import ROUTES
 from envelopes._tensors.messages import Reply
 from envelopes._tensors.torchserve_errors import torchserve_json
 
-_NO_WORKER = (
-    '" has no worker to serve inference request. Please use scale workers API to add workers. '
-    "If this is a sequence inference, please check if it is closed, or expired; or exceeds maxSequenceJobQueueSize"
-)
 _METRIC_NAME = re.compile(rb"(?:# \w+ )?([^ {]*)")
 
 
@@ -53,10 +49,12 @@ class DropInPlane(DataPlane):
         try:
             return await super().admit(record, name, version)
         except Refusal as refusal:
+            if refusal.status == 404 and record.method == "wfpredict":
+                raise no_workflow(name) from None
             if refusal.status == 404:
                 refusal.torchserve_message = str(not_found(name, version, bool(self.catalogue.lookup(name))))
             elif servable is not None and servable.is_switched_off:
-                refusal.torchserve_message = f'Model "{name}' + (version and f'" Version {version}') + _NO_WORKER
+                refusal.torchserve_message = no_worker_text(name, version)
             raise
 
     def infer(self, record: RequestRecord, name: str, version: str, call: Call) -> asyncio.Future[Outcome]:
@@ -70,7 +68,7 @@ def inference_routes() -> list[Route]:
     ours: dict[object, Callable[..., Awaitable[Outcome]]] = {
         endpoints.ping: _ping,
         endpoints.predictions: endpoints.predictions,
-        endpoints.invocations: _invocations,
+        endpoints.invocations: endpoints.invocations,
     }
     return [
         *(
@@ -80,25 +78,13 @@ def inference_routes() -> list[Route]:
             for route in ROUTES
             if route.endpoint is not endpoints.prometheus
         ),
-        WFPREDICT,
-        Route(verbs, legacy, _invocations, "invocations", torchserves_form),
+        Route(verbs, legacy, endpoints.invocations, "invocations", torchserves_form),
         NO_OTHER_ROUTE,
     ]
 
 
 def metrics_routes() -> list[Route]:
     return [Route(GET, "/metrics", _metrics), NO_OTHER_ROUTE]
-
-
-async def _invocations(plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str = "") -> Outcome:
-    """TorchServe makes a field of the row of every query parameter, `model_name` included."""
-    query = query_of(request)
-    if "model_name" not in dict(query):
-        return await endpoints.invocations(plane, request, record, name)
-    name = name or dict(query)["model_name"]
-    call = await read_call(plane, request, record, name, "")
-    call.route, call.fields = SAGEMAKER_ROUTE, [(key, value.encode(errors="replace")) for key, value in query]
-    return await plane.infer(record, name, "", call)
 
 
 async def _ping(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:

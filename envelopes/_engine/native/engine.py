@@ -7,13 +7,12 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from envelopes._engine.console import say
 from envelopes._engine.engine import Engine, Outcome, Stream
 from envelopes._engine.environment import worker_environment
-from envelopes._engine.errors import LaunchError, LoadFailed, Refusal, error_summary
+from envelopes._engine.errors import LaunchError, LoadFailed, Refusal
 from envelopes._engine.native.job import OWN_BATCH
 from envelopes._engine.native.pipelines import Pipelines
 from envelopes._engine.native.pool import POLL_SECONDS, Gpus, Pool, Resources
@@ -51,8 +50,7 @@ class NativeEngine(Engine):
         self._has_started = asyncio.Event()
         self._pools: dict[Servable, Pool | Workflow] = {}  # also workflows' nodes, which the catalogue does not list
         self._pipelines = Pipelines(self, self._resources, self._is_coming)
-        self._background: set[asyncio.Future[Any]] = set()
-        self._in_background(self._check_workers())
+        self.in_background(self._check_workers())
         for plan in plans:
             servable = self._new_pool(plan).servable
             servable.is_required = True
@@ -69,7 +67,7 @@ class NativeEngine(Engine):
         if scaling.autoscale and not any(one.is_workflow or one.settings[0] < one.settings[1] for one in first):
             say("No model can scale yet; --autoscale needs a maxWorkers above minWorkers in its model-config.yaml.")
         for servable in first:
-            self._in_background(self._pools[servable].start(scaling.on_demand))
+            self.in_background(self._pools[servable].start(scaling.on_demand))
 
     async def close(self) -> None:
         for task in self._background:
@@ -121,25 +119,25 @@ class NativeEngine(Engine):
             if not await asyncio.to_thread(plan.archive.is_in_place):
                 raise LoadFailed("its archive was changed or removed while it loaded")
         except BaseException as failure:
-            await asyncio.shield(self._in_background(self._remove(pool)))
+            await asyncio.shield(self.in_background(self._remove(pool)))
             if isinstance(failure, LoadFailed):
                 servable.report_failed_load(str(failure))
-                raise _load_refusal(servable, str(failure)) from None
+                raise servable.load_refusal(str(failure)) from None
             raise
         if replaced := self.catalogue.add(servable):
-            self._in_background(self._remove(self._pools[replaced]))
+            self.in_background(self._remove(self._pools[replaced]))
         return servable
 
     async def unload(self, servable: Servable) -> None:
         self.catalogue.remove(servable)
         if servable in self._pools:
-            await asyncio.shield(self._in_background(self._remove(self._pools[servable])))
+            await asyncio.shield(self.in_background(self._remove(self._pools[servable])))
 
     async def scale(self, servable: Servable, min_workers: int, max_workers: int) -> None:
         await self._has_started.wait()
         pool = self._pools.get(servable)
-        if pool and (error := await asyncio.shield(self._in_background(pool.scale(min_workers, max_workers)))):
-            raise _load_refusal(servable, error)
+        if pool and (error := await asyncio.shield(self.in_background(pool.scale(min_workers, max_workers)))):
+            raise servable.load_refusal(error)
 
     def queue_depth(self, servable: Servable) -> int | None:
         return self._pools[servable].depth
@@ -187,16 +185,6 @@ class NativeEngine(Engine):
                 pool.follow_parts()
             for pool in set(workers.values()) if resources.scaling.autoscale or resources.scaling.on_demand else ():
                 pool.follow_load(now)
-
-    def _in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Future[Any]:
-        task = asyncio.ensure_future(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
-        return task
-
-
-def _load_refusal(servable: Servable, error: str) -> Refusal:
-    return Refusal(500, f"{servable} failed to load: {error_summary(error)}", "InternalServerException")
 
 
 def _environment(properties: Mapping[str, str], max_bytes: int) -> dict[str, str]:

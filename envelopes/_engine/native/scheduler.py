@@ -7,7 +7,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from envelopes._engine.errors import UNAVAILABLE, Refusal
+from envelopes._engine.errors import UNAVAILABLE, Refusal, no_worker_text
 from envelopes._engine.native.job import OWN_WORKER, Job
 from envelopes._engine.native.protocol import LARGE_BODY
 from envelopes._engine.native.worker import Worker
@@ -18,10 +18,6 @@ _QUICK_SECONDS = 0.001
 _BATCHES_IN_HAND = 4  # one that runs, one sent ahead, and two that pass
 _LEAST_SLOTS = 16
 _ASYNC_SLOTS = 1024
-_TORCHSERVES_FULL_QUEUE = (
-    'Model "{}" has no worker to serve inference request. Please use scale workers API to add workers. '
-    "If this is a sequence inference, please check if it is closed, or expired; or exceeds maxSequenceJobQueueSize"
-)
 
 
 class Scheduler:
@@ -195,7 +191,7 @@ class Scheduler:
             raise self._no_room("cannot take more: its queue is full")
 
     def _no_room(self, why: str) -> Refusal:
-        theirs = _TORCHSERVES_FULL_QUEUE.format(self._servable.name)
+        theirs = no_worker_text(self._servable.name)
         return Refusal(503, f"{self._servable} {why}; try again later", UNAVAILABLE, theirs, {"retry-after": "1"})
 
     def _expire(self, job: Job) -> None:

@@ -11,14 +11,12 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Coroutine
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from envelopes._archive import WORKFLOW_VERSION
 from envelopes._engine.console import say
 from envelopes._engine.engine import Engine, Outcome
 from envelopes._engine.errors import LaunchError, Refusal
-from envelopes._engine.plan import ModelPlan
 from envelopes._engine.servable import Servable
 from envelopes._engine.torchserve.api import Registration, TokenRefused, TorchServeApi
 from envelopes._engine.torchserve.connections import Unreachable
@@ -28,15 +26,12 @@ from envelopes._schema.schema import Schema
 from envelopes._tensors.json_writer import write_json
 from envelopes._tensors.messages import Reply, error_text
 
-_Result = TypeVar("_Result")
-
 _FOLLOW_SECONDS = 0.5
 _BETWEEN_LOOKS_SECONDS = 0.1  # however many callers ask, TorchServe is asked no more often
 _STALE_SECONDS = 1.5
 _SETTLED_SECONDS, _SETTLED_GPU_SECONDS = 5, 60
 _MOST_MISSES = 8
 _MOST_TRIES = 3
-_NOT_OURS = "behind --attach, models are changed through that TorchServe's own management API"
 
 
 class _Described(NamedTuple):
@@ -60,7 +55,6 @@ class AttachedEngine(Engine):
         self._listed_at = math.inf  # when the last look that came through began
         self._looking = asyncio.Lock()
         self._failures = self._misses = 0  # looks in a row that failed, and that found nobody there
-        self._background: set[asyncio.Future[Any]] = set()
 
     async def attach(self) -> None:
         address, advice = "", "start TorchServe, and give its inference address and then its management address"
@@ -111,15 +105,6 @@ class AttachedEngine(Engine):
             raise servable.unavailable()
         return servable.schema
 
-    async def load(self, plan: ModelPlan) -> Servable:
-        raise Refusal(400, _NOT_OURS)
-
-    async def unload(self, servable: Servable) -> None:
-        raise Refusal(400, _NOT_OURS)
-
-    async def scale(self, servable: Servable, min_workers: int, max_workers: int) -> None:
-        raise Refusal(400, _NOT_OURS)
-
     async def own_metrics(self) -> bytes:
         return await self.api.metrics()
 
@@ -138,12 +123,6 @@ class AttachedEngine(Engine):
         if self._next_look is None:
             self._next_look = self.in_background(self._look_in_turn())
         await asyncio.shield(self._next_look)  # other callers wait for it too
-
-    def in_background(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Future[_Result]:
-        task = asyncio.ensure_future(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
-        return task
 
     def adopt(self, found: list[Registration], workflows: list[str]) -> None:
         """Makes the catalogue like TorchServe's."""

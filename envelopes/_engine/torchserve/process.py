@@ -20,11 +20,12 @@ import javaproperties
 import ts
 
 from envelopes._engine.console import say
-from envelopes._engine.environment import IMPORT_CHATTER, thread_variables, worker_environment
+from envelopes._engine.environment import IMPORT_CHATTER, worker_environment
 from envelopes._engine.errors import LaunchError, real_error
 from envelopes._engine.plan import ModelPlan
 from envelopes._engine.torchserve import last_words, watchdog
 from envelopes._engine.torchserve.api import Addresses
+from envelopes._worker.cores import THREAD_VARIABLES, usable_cores
 
 # Bodies die young, and the frontend keeps little else. The default collector takes several times the memory for that.
 HEAP_FLAGS = ("-XX:+UseSerialGC", "-Xms256m", "-XX:NewSize=128m")
@@ -215,9 +216,11 @@ def _private_properties(store: Path, max_bytes: int, envelope: str) -> dict[str,
 
 def _threads(plans: Sequence[ModelPlan]) -> dict[str, str]:
     """A model's workers share the cores. torchrun gives each of its processes one thread, unless it is told more."""
-    if any(plan.archive.config.get("torchrun") or plan.archive.config.get("parallelType") for plan in plans):
+    has_torchrun = any(plan.archive.config.get(key) for plan in plans for key in ("torchrun", "parallelType"))
+    if has_torchrun or any(map(os.environ.get, THREAD_VARIABLES)):
         return {}
-    return thread_variables(max((plan.settings.min_workers for plan in plans), default=1))
+    workers = max([1, *(plan.settings.min_workers for plan in plans)])
+    return {"OMP_NUM_THREADS": str(max(usable_cores() // workers, 1))}
 
 
 def find_java() -> tuple[Path, int]:

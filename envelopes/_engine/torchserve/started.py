@@ -18,7 +18,7 @@ import yaml
 from envelopes._archive import MANIFEST
 from envelopes._engine.console import say
 from envelopes._engine.engine import Outcome
-from envelopes._engine.errors import Refusal, error_summary
+from envelopes._engine.errors import Refusal
 from envelopes._engine.plan import ONE_FOR_EACH_DEVICE, ModelPlan
 from envelopes._engine.servable import NO_ERROR, Servable
 from envelopes._engine.torchserve.api import LOAD_SECONDS, RETRY_SECONDS, Registration, TorchServeApi, segment
@@ -262,7 +262,7 @@ class StartedEngine(AttachedEngine):
         while model.is_registered and not (model.failure or model.is_settled):
             await asyncio.sleep(POLL_SECONDS)
         if model.failure:
-            raise Refusal(500, f"{servable} failed to load: {error_summary(model.failure)}", "InternalServerException")
+            raise servable.load_refusal(model.failure)
 
     async def _tell_default(self, servable: Servable) -> None:
         """Requests name their version to TorchServe, except those with a query, whose route has no place for one."""

@@ -6,21 +6,18 @@ import asyncio
 
 from envelopes._archive import WORKFLOW_VERSION, Archive, read_archive
 from envelopes._engine.catalogue import Catalogue
-from envelopes._engine.engine import Outcome
 from envelopes._engine.errors import Refusal
 from envelopes._engine.servable import Servable
 from envelopes._engine.workflow_spec import read_spec
-from envelopes._protocols.call import TORCHSERVE_ROUTE
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.http.request import HttpRequest
-from envelopes._server.http.routing import GET, POST, Route, read_call
+from envelopes._server.http.routing import GET, POST, Route
 from envelopes._server.management.calls import (
     Parameters,
     bad_request,
     conflict,
     page_of,
     status_reply,
-    torchserves_form,
     torchserves_routes,
 )
 from envelopes._server.management.manager import Manager
@@ -120,21 +117,15 @@ class WorkflowApi:
         return archive
 
 
-async def _predict(plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str) -> Outcome:
-    _find(plane.catalogue, name)
-    call = await read_call(plane, request, record, name, "")
-    call.route = TORCHSERVE_ROUTE
-    return await plane.infer(record, name, "", call)
-
-
-WFPREDICT = Route(("POST", "PUT", "GET"), "/wfpredict/(?P<name>[^/]+)(?:/.*)?", _predict, "wfpredict", torchserves_form)
-
-
 def _find(catalogue: Catalogue, name: str) -> Servable:
     servable = catalogue.lookup(name)
     if servable is None or not servable.is_workflow:
-        raise Refusal(404, f"Workflow not found: {name}", _NOT_FOUND)
+        raise no_workflow(name)
     return servable
+
+
+def no_workflow(name: str) -> Refusal:
+    return Refusal(404, f"Workflow not found: {name}", _NOT_FOUND)
 
 
 def _heading(servable: Servable) -> dict[str, str]:

@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections.abc import Awaitable
 
 from envelopes._engine.engine import Outcome
-from envelopes._engine.errors import Refusal
+from envelopes._engine.errors import UNAVAILABLE, Refusal
 from envelopes._protocols.call import EXPLAIN, PREDICT, SAGEMAKER_ROUTE, TORCHSERVE_ROUTE
+from envelopes._schema.schema import Schema
 from envelopes._server.data_plane import SERVER_METADATA, DataPlane, tfserving_name_of, tfserving_version
 from envelopes._server.http.request import HttpRequest, query_of
 from envelopes._server.http.routing import GET, POST, Route, call_of, document, infer, torchserves_error
 from envelopes._server.observe import metrics
 from envelopes._server.observe.record import RequestRecord
 from envelopes._server.openapi import endpoints as openapi
-from envelopes._server.routes import batch_transform, text
+from envelopes._server.routes import text
 from envelopes._tensors.errors import quote
 from envelopes._tensors.messages import Reply
 
 _TARGET_MODEL_HEADER = "X-Amzn-SageMaker-Target-Model"
+_USUAL_PAYLOAD_MB = 6
+_MOST_MB_IN_FLIGHT = 100  # SageMaker's bound on the payload times the concurrency
 
 
 async def live(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
@@ -140,7 +143,7 @@ def invocations(plane: DataPlane, request: HttpRequest, record: RequestRecord, n
         name = names[0]
     call = call_of(request, record)
     call.route = SAGEMAKER_ROUTE
-    if any(key != "model_name" for key, _ in query):
+    if plane.is_drop_in or any(key != "model_name" for key, _ in query):  # TorchServe makes a field of that one too
         call.fields = [(key, value.encode(errors="replace")) for key, value in query]
     return infer(plane, request, record, name, "", call)
 
@@ -155,6 +158,34 @@ async def _invoke_after_refresh(plane: DataPlane, request: HttpRequest, record: 
             400, f"name one of the models {quote(names)} in the header {_TARGET_MODEL_HEADER}, or ?model_name="
         )
     return await invocations(plane, request, record, names[0])
+
+
+async def execution_parameters(plane: DataPlane, request: HttpRequest, record: RequestRecord) -> Reply:
+    """How a SageMaker batch transform should send its input: enough at once to fill the batches of every model."""
+    if why_not := plane.why_not_ready():
+        raise Refusal(503, why_not, UNAVAILABLE)
+    servables = [plane.catalogue.find(name) for name in plane.catalogue.names()]
+    schemas = [await plane.engine.schema(servable) for servable in servables]
+    payload_mb = max(1, min(_USUAL_PAYLOAD_MB, plane.max_bytes >> 20))  # 0 would mean no limit
+    places = min(len(servable.workers) * servable.settings.batch_size for servable in servables)
+    return document(
+        {
+            "MaxConcurrentTransforms": max(1, min(places, _MOST_MB_IN_FLIGHT // payload_mb)),
+            "BatchStrategy": "MULTI_RECORD" if all(map(_takes_tables, schemas)) else "SINGLE_RECORD",
+            "MaxPayloadInMB": payload_mb,
+        }
+    )
+
+
+def _takes_tables(schema: Schema) -> bool:
+    """Whether a body of many lines surely gets an answer for each.
+
+    A model of one text would read them as one long text, and a handler with no schema may do anything. Either would
+    give one answer for many records, with a 200. Sending records singly is slower, but right for every model.
+    """
+    is_one_blob = len(schema.inputs) == 1 and schema.inputs[0].datatype == "BYTES"
+    has_rows = all(spec.shape[:1] == (-1,) and not spec.is_opaque for spec in schema.inputs)
+    return bool(schema.inputs) and has_rows and not is_one_blob and not schema.formats()["input_translator"]
 
 
 V2_MODEL = "/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?"
@@ -182,7 +213,7 @@ ROUTES = (
     Route(GET, "", alive),
     Route((*GET, *POST), "/ping", ping),
     Route(POST, "/invocations|/models/(?P<name>[^/]+)/invoke", invocations, "invocations", rewords_errors=True),
-    *batch_transform.ROUTES,
+    Route(GET, "/execution-parameters", execution_parameters),
     # `curl -T FILE`, as in TorchServe's manual, sends PUT.
     Route(
         ("POST", "PUT", "GET"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Callable
 
 from envelopes._engine.console import say
 from envelopes._server.observe.access_log import AccessLog
@@ -18,11 +18,7 @@ if TYPE_CHECKING:
 _DESTINATIONS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER")
 
 
-class _Observe(Protocol):
-    def __call__(self, record: RequestRecord) -> None: ...
-
-
-def open_observers(stack: contextlib.AsyncExitStack, options: Options) -> list[_Observe]:
+def open_observers(stack: contextlib.AsyncExitStack, options: Options) -> list[Callable[[RequestRecord], None]]:
     """Called before the gateway is opened, so that they close after it, and hear of its last requests."""
     access_log = None if options.access_log is None else AccessLog(options.access_log)
     # In this order, so that a line can name its trace.

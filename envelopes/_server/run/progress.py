@@ -18,8 +18,8 @@ from envelopes._engine.errors import LaunchError, Refusal
 from envelopes._engine.servable import Servable
 from envelopes._protocols.v2 import write_request
 from envelopes._schema.schema import Schema
-from envelopes._server.gateway import Gateway
 from envelopes._server.openapi.tensors import example_inputs
+from envelopes._server.run.ports import Gateway
 
 _POLL_SECONDS = 0.02
 _REMINDER_SECONDS = 10
@@ -49,7 +49,7 @@ async def load_first_models(engine: Engine, can_be_mended: bool, on_demand: bool
 async def announce(gateway: Gateway, engine: Engine) -> None:
     catalogue = engine.catalogue
     why_not = catalogue.why_not_ready()
-    say(f"{'Serving' if why_not else 'Ready'} on {gateway.url} (HTTP) and {gateway.grpc_address} (gRPC)")
+    say(f"{'Serving' if why_not else 'Ready'} on {gateway.inference.url} (HTTP) and {gateway.grpc_address} (gRPC)")
     if why_not:
         say(f"The server is not ready: {why_not}")
     loaded = [servable for servable in catalogue.servables() if servable.is_ready and not servable.is_workflow]
@@ -58,7 +58,7 @@ async def announce(gateway: Gateway, engine: Engine) -> None:
     if loaded:
         with contextlib.suppress(Refusal):
             servable = catalogue.find(max(loaded, key=lambda one: bool(one.schema)).name)
-            say(suggestion(gateway.url, servable, needs_key=gateway.inference.access.keys is not None))
+            say(suggestion(gateway.inference.url, servable, needs_key=gateway.inference.access.keys is not None))
 
 
 async def _report(engine: Engine, waiting: list[Servable]) -> None:

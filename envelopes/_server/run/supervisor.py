@@ -26,14 +26,13 @@ from envelopes._engine.torchserve.started import StartedEngine
 from envelopes._server.budget import keep_freed_memory
 from envelopes._server.data_plane import DataPlane, Limits
 from envelopes._server.drop_in import DropInPlane
-from envelopes._server.gateway import Gateway
 from envelopes._server.management.manager import Manager
 from envelopes._server.management.restart import Defaults
 from envelopes._server.management.watcher import Watcher
 from envelopes._server.run.configuration import size_limit
 from envelopes._server.run.observers import open_observers
 from envelopes._server.run.options import Options
-from envelopes._server.run.ports import give_routes, take_ports
+from envelopes._server.run.ports import Gateway
 from envelopes._server.run.preparation import Preparation, prepare
 from envelopes._server.run.progress import announce, load_first_models
 
@@ -104,16 +103,16 @@ async def _serve(options: Options) -> None:
     async with contextlib.AsyncExitStack() as stack:
         observers = open_observers(stack, options)
         # The gateway comes first, so that TorchServe cannot pick one of its ports; and so it is closed last.
-        gateway, management = await take_ports(stack, prepared)
+        gateway = Gateway(prepared)
+        stack.push_async_callback(gateway.close)
         plane, manager = await open_plane(stack, prepared)
-        if manager is not None and management is not None:
-            give_routes(management, manager, prepared)
-        plane.observers = [*plane.observers, *observers]
-        await gateway.start(plane)
+        plane.observers += observers
+        await gateway.start(plane, manager)
         running = run_models(plane, manager, prepared, partial(announce, gateway, plane.engine))
         await _first_of(running, _outlive(plane.engine), stop_signals.get())
         say("Stopping once the requests in flight are answered; a second Ctrl-C stops at once.")
-        await _first_of(_wind_down(gateway, options.shutdown_delay), stop_signals.get())
+        delay = options.shutdown_delay
+        await _first_of(gateway.drain(delay), asyncio.sleep(delay + _DRAIN_SECONDS), stop_signals.get())
 
 
 async def _open_engine(stack: contextlib.AsyncExitStack, prepared: Preparation, max_bytes: int) -> Engine:
@@ -131,13 +130,6 @@ async def _open_engine(stack: contextlib.AsyncExitStack, prepared: Preparation, 
     stack.push_async_callback(java.close)
     await java.attach()
     return java
-
-
-async def _wind_down(gateway: Gateway, delay: float) -> None:
-    """Closing a port resets the connections that wait to be accepted, so a balancer must turn away before that."""
-    gateway.give_notice()
-    await asyncio.sleep(delay)
-    await _first_of(gateway.drain(), asyncio.sleep(_DRAIN_SECONDS))
 
 
 async def _outlive(engine: Engine) -> None:
