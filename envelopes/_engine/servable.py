@@ -36,6 +36,7 @@ class Servable:
         self.schema: Schema | None = Schema() if is_workflow else None
         self.has_sequences = plan is not None and plan.archive.config.get("sequenceBatching") is True
         self.reads_protobuf = False  # its workers take a gRPC message as it came
+        self.nodes: list[ModelPlan] = []  # a workflow's
         self.parts: list[tuple[str, str]] = []  # the models that its handler holds, by name and version
         self.called: set[tuple[str, str]] = set()  # those that it has called
         self.lacks = ""  # why its parts keep it from being ready

@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 import requests
+from engines.test_modes import workflow
 from support.gateway import gateway
 from support.rig import wait_for
 from support.rollouts import managed, pack, said, saying, traffic
@@ -18,6 +19,17 @@ def until_it_says(server, text):
 
 def until_logged(server, text):
     wait_for(lambda: text in server.output(), 90, server.output)
+
+
+def test_a_workflow_follows_its_nodes_archive_and_counts_its_calls(tmp_path):
+    store = tmp_path / "store"
+    pack(store, saying("one"))
+    workflow(store, "flow", {"models": {"node": {"url": "m.mar"}}, "dag": {"node": []}})
+    with gateway(store, "--watch") as server:
+        assert said(server.url, "flow") == "one flow__node 1.0"
+        assert 'requests_total{method="inner",model="flow__node"' in requests.get(f"{server.url}/metrics").text
+        pack(store, saying("two"))
+        wait_for(lambda: said(server.url, "flow") == "two flow__node 1.0", 30, server.output)
 
 
 def test_files_that_are_half_copied_broken_renamed_or_swapped(tmp_path):

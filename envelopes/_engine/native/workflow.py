@@ -56,6 +56,7 @@ class Workflow:
             if reason := why_java_is_needed(node.plan.archive):
                 raise LoadFailed(f"its node {node.name} {reason}, which needs --engine torchserve")
         self._nodes = [] if self._is_closed else nodes
+        self.servable.nodes = [node.plan for node in nodes]
         self._pools = {node.name: Pool(node.plan, resources, self._publish) for node in self._nodes}
         self._engines_pools.update((pool.servable, pool) for pool in self._pools.values())
 

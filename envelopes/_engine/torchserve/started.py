@@ -76,7 +76,8 @@ class _OwnModel(RemoteModel):
         """
         archive, settings, folder = self.plan.archive, self.plan.settings, self.folder
         if archive.is_workflow:
-            for path in {archive.path, *(node.plan.archive.path for node in read_nodes(self.plan, properties))}:
+            self.servable.nodes = [node.plan for node in read_nodes(self.plan, properties)]
+            for path in {archive.path, *(node.archive.path for node in self.servable.nodes)}:
                 (folder.parent / path.name).unlink(missing_ok=True)
                 (folder.parent / path.name).symlink_to(path.absolute())
             query = f"url={segment(archive.path.name)}&workflow_name={segment(self.name)}"

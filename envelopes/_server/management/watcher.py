@@ -183,6 +183,10 @@ class Watcher:
             for name in self._names_for(archive):
                 async with self._manager.lock(name):
                     await self._load_as(name, archive, file)
+            for workflow in [one for one in self._manager.catalogue.servables() if _has_old_node(one, archive)]:
+                async with self._manager.lock(name := workflow.name):
+                    if workflow.plan and self._manager.exactly(name, workflow.version) is workflow:
+                        await self._manager.load(workflow.plan)
             file.failed_name = ""
         except Refusal as refusal:
             file.twin, file.failed_name = None, name
@@ -238,6 +242,11 @@ def _is_as_saved(servable: Servable | None, saved: SavedVersion) -> bool:
         return False
     wanted = saved.applied_to(servable.plan)
     return (wanted.archive.handler, wanted.settings[2:]) == (servable.plan.archive.handler, servable.plan.settings[2:])
+
+
+def _has_old_node(workflow: Servable, archive: Archive) -> bool:
+    used = [node.archive for node in workflow.nodes if node.archive.path == archive.path and not archive.is_workflow]
+    return any(one.digest != archive.digest for one in used)
 
 
 def _path(servable: Servable) -> Path:

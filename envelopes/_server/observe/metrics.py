@@ -113,7 +113,9 @@ class Metrics:
         return await asyncio.to_thread(render) + engines
 
     def _forget_unloaded(self) -> None:
-        served = {_NO_MODEL, *((one.name, one.version) for one in self._engine.catalogue.servables())}
+        listed = self._engine.catalogue.servables()
+        served = {_NO_MODEL, *((one.name, one.version) for one in listed)}
+        served.update((node.name, node.version) for one in listed for node in one.nodes)
         self._series = {model: series for model, series in self._series.items() if model in served}
 
     def _of_requests(self) -> list[Metric]:
