@@ -36,14 +36,17 @@ _NOT_SPOKEN = {
 @click.option("--workload", "workloads", multiple=True, type=click.Choice(list(WORKLOADS)), default=list(WORKLOADS))
 @click.option("--seconds", default=2, show_default=True, help="Of each of five rounds, after a warm-up of four.")
 @click.option("--chart", type=click.Path(path_type=Path), help="Draws the table into this file.")
-def main(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: int, chart: Path | None) -> None:
+@click.option("--parameter", is_flag=True, help="Puts a parameter in each v2 request over HTTP.")
+def main(
+    servers: tuple[str, ...], workloads: tuple[str, ...], seconds: int, chart: Path | None, parameter: bool
+) -> None:
     """Compares SERVERS, by default stock, floor, rows, tensors and native. NAME=URL is one that already runs."""
     if not shutil.which("wrk"):
         raise click.ClickException("the benchmark needs wrk; install it with your system's package manager")
     for server in servers:
         if server not in SERVERS and "=" not in server:
             raise click.BadParameter(f"{server} is not NAME=URL or one of {', '.join(SERVERS)}")
-    results = _measure_all(servers or ("stock", "floor", "rows", "tensors", "native"), workloads, seconds)
+    results = _measure_all(servers or ("stock", "floor", "rows", "tensors", "native"), workloads, seconds, parameter)
     print_heading(LATENCY_CORNER, workloads)
     for name, row in results.items():
         print_row(name, [one or "–" for one in row.values()])
@@ -54,7 +57,7 @@ def main(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: int, cha
         draw(results, chart)
 
 
-def _measure_all(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: int) -> Results:
+def _measure_all(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: int, has_parameter: bool) -> Results:
     urls = dict(server.partition("=")[::2] for server in servers)
     results: dict[str, dict[str, Measurement | None]] = {name: {} for name in urls}
     with contextlib.ExitStack() as stack:
@@ -65,7 +68,7 @@ def _measure_all(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: 
 
         for key in workloads:
             click.echo(f"Measuring {key}", err=True)
-            workload = WORKLOADS[key]
+            workload = WORKLOADS[key]._replace(has_parameter=has_parameter)
             is_v1 = workload.encoding == "instances"  # the stock envelopes speak one protocol each
             loads = {name: _checked_load(name, address(name, is_v1 and name == "stock"), workload) for name in urls}
             measured = in_turns({name: load for name, load in loads.items() if load}, workload.connections, seconds)
@@ -77,7 +80,7 @@ def _measure_all(servers: tuple[str, ...], workloads: tuple[str, ...], seconds: 
 def _checked_load(name: str, address: str, workload: Workload) -> Load | None:
     """None if the server lacks the workload's protocol. Any other failure, or a wrong answer, stops the benchmark."""
     if name.endswith("grpc"):
-        if workload.encoding == "instances" or workload == WORKLOADS["image-json"]:
+        if workload.encoding == "instances" or (workload.model, workload.encoding) == ("mean", "json"):
             return None
         return partial(grpc_load, address, checked_grpc_request(address, workload))
     if workload.encoding in _NOT_SPOKEN.get(name.lower(), ()):

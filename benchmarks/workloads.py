@@ -15,6 +15,7 @@ class Workload(NamedTuple):
     shape: tuple[int, ...]
     encoding: str  # json, binary or instances
     connections: int
+    has_parameter: bool = False
 
     @property
     def array(self) -> Any:
@@ -27,13 +28,14 @@ class Workload(NamedTuple):
     def request(self) -> tuple[bytes, dict[str, str]]:
         array, as_json = self.array, {"Content-Type": "application/json"}
         described = {"name": "x", "shape": self.shape, "datatype": "FP32"}
+        more = {"parameters": {"tenant": "a"}} if self.has_parameter else {}
         if self.encoding == "instances":
             return json.dumps({"instances": array.tolist()}).encode(), as_json
         if self.encoding == "json":
-            return json.dumps({"inputs": [{**described, "data": array.ravel().tolist()}]}).encode(), as_json
-        head = json.dumps({"inputs": [{**described, "parameters": {"binary_data_size": array.nbytes}}]}).encode()
+            return json.dumps({"inputs": [{**described, "data": array.ravel().tolist()}], **more}).encode(), as_json
+        head = json.dumps({"inputs": [{**described, "parameters": {"binary_data_size": array.nbytes}}], **more})
         headers = {"Content-Type": "application/octet-stream", "Inference-Header-Content-Length": str(len(head))}
-        return head + array.tobytes(), headers
+        return head.encode() + array.tobytes(), headers
 
     def check(self, values: Any) -> None:
         expected = self.array if self.model == "echo" else self.array.mean(axis=(-2, -1))
