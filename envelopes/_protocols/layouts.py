@@ -21,12 +21,14 @@ from envelopes._tensors.messages import Reply, Request
 from envelopes._tensors.values import NUMBERS, STRUCT_CODES
 
 Spec = tuple[str, str, tuple[int, ...]]  # a tensor's name, datatype and shape
-Split = tuple[bytes, str, list[Any]]  # a head, an id, and each input's data: a flat list, or a buffer of its own
+Split = tuple[bytes, str, list[Any]]  # a head, an id, and each input's data: a flat list, or a buffer
 Writer = Callable[[str, list[Array]], Reply]  # takes the id, and the outputs in contiguous memory
 
-MAX_BYTES = 4096  # of a request with JSON. Past this, the checks are a small part of the work.
+MAX_BYTES = 4096  # of a request's JSON. Past this, the checks are a small part of the work.
+MAX_RAW_BYTES = 1 << 20  # the same for a request with raw tensors
 _MAX_OUTPUT_BYTES = 1 << 20  # of a run
 _MOST_WRITERS = 64
+_BUFFERS = (bytes, bytearray, memoryview)
 _UNCHECKED = frozenset(DTYPES) - {"BOOL", "BYTES"}  # any bytes of the right length are values of these
 
 
@@ -70,7 +72,7 @@ class Layout:
         arrays = {}
         for (name, shape, dtype, size), one in zip(self._inputs, data):
             if type(size) is int:
-                if type(one) is not bytearray or len(one) != size:
+                if type(one) not in _BUFFERS or len(one) != size:
                     return None
             elif type(one) is not list or not NUMBERS.issuperset(map(type, one)):
                 return None

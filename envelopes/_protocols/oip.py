@@ -11,7 +11,7 @@ import orjson
 
 from envelopes._protocols import v2
 from envelopes._protocols.json_bodies import json_message
-from envelopes._protocols.layouts import MAX_BYTES, Codec, Spec, Split, Writer, byte_count
+from envelopes._protocols.layouts import MAX_BYTES, MAX_RAW_BYTES, Codec, Spec, Split, Writer, byte_count
 from envelopes._protocols.model import Model
 from envelopes._protocols.streams import STREAM_TYPES, V2_PIECES
 from envelopes._protocols.v2_framing import JSON_LENGTH_HEADER, SAGEMAKER_BINARY, framed, raw_frame, read_frame
@@ -101,12 +101,12 @@ def _split(content: Any, headers: Mapping[str, str]) -> Split | None:
         if type(content) is dict and JSON_LENGTH_HEADER not in headers:  # TorchServe has parsed it
             start = size = int(headers["content-length"])
             document = {**content, "inputs": [{**entry} for entry in content["inputs"]]} if size < MAX_BYTES else None
-        elif (size := len(content)) >= MAX_BYTES:
-            return None
         elif JSON_LENGTH_HEADER not in headers:
-            start, document = size, orjson.loads(content)
-        elif (length := headers[JSON_LENGTH_HEADER]) == str(start := int(length)) and start > 0:
-            document = orjson.loads(content[:start])
+            start = size = len(content)
+            document = orjson.loads(content) if size < MAX_BYTES else None
+        elif (length := headers[JSON_LENGTH_HEADER]) == str(start := int(length)) and 0 < start < MAX_BYTES:
+            size, content = len(content), memoryview(content)
+            document = orjson.loads(content[:start]) if size <= MAX_RAW_BYTES else None
         else:
             return None
         data = []

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envelopes._protocols import v2
-from envelopes._protocols.layouts import Codec, Spec, Split, Writer, byte_count
+from envelopes._protocols.layouts import MAX_RAW_BYTES, Codec, Spec, Split, Writer, byte_count
 from envelopes._protocols.model import Model
 from envelopes._protocols.protobuf import (
     SKIMMED_FROM,
@@ -55,8 +55,6 @@ _CONTENTS_FIELDS = {
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _MOST_CACHED = 1024
-_MOST_SPLIT_BYTES = 1 << 20  # past this, the checks that a layout saves are a small part of the work
-_SIZE_BYTES = 4
 
 
 class Routing(NamedTuple):
@@ -288,24 +286,23 @@ def _final_mark(is_last: bool) -> bytes:
 
 
 def _split(body: Any, headers: Mapping[str, str]) -> Split | None:
-    """The head starts with the body's size, so that a layout cannot take a request past a limit."""
     size = len(body)
     try:
         if size < SKIMMED_FROM:
             request, raw = _taken_apart(body)
-        elif size <= _MOST_SPLIT_BYTES and (found := last_field(body, size, _RAW_INPUT)):
-            request, raw = parsed(messages().ModelInferRequest, found[0]), [bytearray(memoryview(body)[found[1] :])]
+        elif size <= MAX_RAW_BYTES and (found := last_field(body, size, _RAW_INPUT)):
+            request, raw = parsed(messages().ModelInferRequest, found[0]), [memoryview(body)[found[1] :]]
         else:
             return None
     except RequestError:
         return None
     id = request.id
     request.ClearField("id")
-    return (size.to_bytes(_SIZE_BYTES, "big") + request.SerializeToString(), id, raw) if raw else None
+    return (request.SerializeToString(), id, raw) if raw else None
 
 
 def _declared(head: bytes) -> list[Spec]:
-    inputs = messages().ModelInferRequest.FromString(head[_SIZE_BYTES:]).inputs
+    inputs = messages().ModelInferRequest.FromString(head).inputs
     return [(one.name, one.datatype, tuple(one.shape)) for one in inputs]
 
 

@@ -66,7 +66,7 @@ class Reader:
         layout = self._layouts.get(key)
         if layout is None:
             return key not in self._layouts and _NewLayout(key, split)
-        if (arrays := layout.arrays(data)) is None:
+        if len(call.content) > self._max_bytes or (arrays := layout.arrays(data)) is None:
             return False
         call.layout, call.reply_id, call.payload = layout, id or call.id, arrays
         call.row_count, call.key = layout.row_count, layout.key

@@ -57,6 +57,7 @@ _METRICS_LOGGER = "ts.metrics.caching_metric"
 _WATCH_SECONDS = 0.1
 _HOLD_SECONDS = 0.002
 _MOST_OVERRUNS = 3
+_ALIGNMENT = 16
 
 
 def serve(channel: Channel, board_file: int) -> None:
@@ -129,7 +130,7 @@ class _Engine(Frontend):
             if wishes[slot]:  # its caller left while the batch waited
                 continue
             stages[slot] = TAKEN
-            content = bytearray(memory[body[0] : body[1]]) if type(body) is tuple else body
+            content = _copied(memory, *body) if type(body) is tuple else body
             call = _FrameCall(call_id, headers, content_type, None if verb == DESCRIBE else content)
             call.slot, call.verb, call.dialect, call.route, call.url_path = slot, verb, dialect, route, url_path
             call.fields, call.lane = fields, lane
@@ -249,6 +250,14 @@ class _Engine(Frontend):
         call.handler_seconds += now - board.call_began[call.slot]
         board.heartbeat[0] = board.call_began[call.slot] = now
         return bool(board.wishes[call.slot] == HOLD_STREAM)
+
+
+def _copied(memory: memoryview, start: int, end: int) -> bytearray:
+    """Its end is aligned, and so a raw tensor that it ends with, which can then be used where it lies."""
+    padding = (start - end) % _ALIGNMENT
+    body = bytearray(memory[start - padding : end])
+    del body[:padding]  # which moves no bytes
+    return body
 
 
 def _pooled_work() -> list[FrameType]:
