@@ -28,7 +28,7 @@ class Workload(NamedTuple):
     def request(self) -> tuple[bytes, dict[str, str]]:
         array, as_json = self.array, {"Content-Type": "application/json"}
         described = {"name": "x", "shape": self.shape, "datatype": "FP32"}
-        more = {"parameters": {"tenant": "a"}} if self.has_parameter else {}
+        more = {"parameters": {"top_k": 3}} if self.has_parameter else {}
         if self.encoding == "instances":
             return json.dumps({"instances": array.tolist()}).encode(), as_json
         if self.encoding == "json":

@@ -4,5 +4,5 @@ from envelopes import TensorHandler
 
 
 class Echo(TensorHandler):
-    def predict(self, inputs: Any) -> Any:
+    def predict(self, inputs: Any, parameters: Any) -> Any:
         return inputs

@@ -4,5 +4,5 @@ from envelopes import TensorHandler
 
 
 class Mean(TensorHandler):
-    def predict(self, inputs: Any) -> Any:
+    def predict(self, inputs: Any, parameters: Any) -> Any:
         return {"y": next(iter(inputs.values())).mean(axis=(-2, -1))}

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import hashlib
 import json
 import marshal
 import subprocess
 import sys
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -60,7 +60,8 @@ class Split:
             if weight and (servable := lookup(self._name, version)) and servable.version == version
         ]
         ready = [one for one in listed if one[0].is_ready] or [one for one in listed if one[0].takes_requests] or listed
-        point = zlib.crc32(key.encode(errors="replace")) / 2**32 * sum(weight for _, weight in ready)
+        digest = hashlib.blake2s(key.encode(errors="replace"), digest_size=4).digest()  # keys may count up
+        point = int.from_bytes(digest, "big") / 2**32 * sum(weight for _, weight in ready)
         for servable, weight in ready:
             point -= weight
             if point < 0:

@@ -55,5 +55,5 @@ def test_both_ways_agree(result, length):
             for number in range(10)
         ]
         (quick, by_layout), (expected, by_none) = replies(short, bodies), replies(long, bodies)
-        assert (quick, by_layout, by_none) == (expected, 7, 0)
+        assert (quick, by_layout, by_none) == (expected, 8, 0)
         assert [reply.status for reply in quick] == [200] * 7 + [400] + [200] * 2

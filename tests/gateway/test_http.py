@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import io
+import random
 import socket
 import threading
 import time
@@ -163,6 +164,19 @@ def test_what_follows_a_large_body_is_the_next_request(server, cut):
     with Caller(server, sent[:cut]) as caller:
         time.sleep(0.02)
         caller.socket.sendall(sent[cut:])
+        assert [caller.response().body for _ in range(2)] == [large, b"next"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_body_arrives_whole_however_it_is_cut(server, seed):
+    chance = random.Random(seed)
+    large = chance.randbytes(chance.randrange(550_000, 750_000)).hex().encode()
+    sent = post(large) + post(b"next")
+    cuts = sorted(chance.sample(range(len(sent)), 12))
+    with Caller(server, b"") as caller:
+        for start, end in zip([0, *cuts], [*cuts, None]):
+            caller.socket.sendall(sent[start:end])
+            time.sleep(0.002)
         assert [caller.response().body for _ in range(2)] == [large, b"next"]
 
 

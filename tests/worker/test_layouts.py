@@ -175,3 +175,10 @@ def test_only_the_first_of_a_layout_goes_the_long_way(monkeypatch, dialect, expe
     model = LocalModel(predicting(lambda inputs, _: inputs), dialect)
     assert [model.send(request_for(n)).status for n in range(3)] == [200] * 3
     assert len(seen) == expected
+
+
+def test_a_layout_takes_no_request_past_the_limit():
+    model = LocalModel(predicting(lambda inputs, _: inputs), config={"envelope": {"max_request_bytes": 10_000}})
+    inputs = [raw_entry("x", [1, 9000], "UINT8", 9000)]
+    sent = [framed({"id": "i" * length, "inputs": inputs}, bytes(9000)) for length in (1, 1, 2000)]
+    assert [model.send(message(*one)).status for one in sent] == [200, 200, 413]

@@ -6,6 +6,7 @@ import asyncio
 import re
 from collections.abc import Coroutine, Sequence
 from functools import partial
+from types import CoroutineType
 from typing import Any
 
 from envelopes._engine.engine import Outcome, Stream
@@ -44,12 +45,13 @@ class App:
 
     def handle(self, request: HttpRequest) -> None:
         record, route = RequestRecord(request.headers, request), self._no_route
-        work: asyncio.Future[Outcome]
+        work: Any
         try:
             if request.fault is not None:
                 raise request.fault
             route, record.method, arguments = self._resolve(request, record)
-            work = asyncio.ensure_future(route.endpoint(self._plane, request, record, **arguments))
+            work = route.endpoint(self._plane, request, record, **arguments)
+            work = asyncio.create_task(work) if type(work) is CoroutineType else work
         except Exception as error:
             work = asyncio.Future()
             work.set_exception(error)

@@ -70,9 +70,12 @@ class _Request(HttpRequest):
         finally:
             self._leave()
 
+    def expect_body(self, model: str) -> Hold:
+        self.hold = self.hold or Hold(self._plane.budget, model)
+        return self.hold
+
     async def body(self, model: str = "") -> Parts:
-        plane = self._plane
-        hold = self.hold = self.hold or Hold(plane.budget, model)
+        plane, hold = self._plane, self.expect_body(model)
         announced = int(self.headers.get("content-length") or 0)
         while max(announced, self.size) <= plane.max_bytes:
             if self.size > SMALL_BYTES:

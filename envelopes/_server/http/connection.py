@@ -17,6 +17,7 @@ from http import HTTPStatus
 from typing import Any, Callable
 
 import httptools
+import numpy as np
 
 from envelopes._engine.errors import Refusal, too_large
 from envelopes._protocols.call import Parts
@@ -50,6 +51,7 @@ class Connections:
         self.open: set[Connection] = set()
         self.is_draining = False
         self.now = 0.0
+        self.scratch = memoryview(bytearray(_MOST_HEAD_BYTES))  # each read is parsed before the next
         self._sweep()
 
     def close(self) -> None:
@@ -66,8 +68,8 @@ class Connections:
             connection.check()
 
 
-class Connection(asyncio.Protocol):
-    """The `on_` methods are httptools' callbacks."""
+class Connection(asyncio.BufferedProtocol):
+    """The `on_` methods are httptools' callbacks. The parser would only copy a large body, so it gets none."""
 
     def __init__(self, port: Connections) -> None:
         self.port = port
@@ -80,7 +82,7 @@ class Connection(asyncio.Protocol):
         self._headers: dict[str, str] = {}
         self._sent_headers: dict[str, str] = {}
         self._head_bytes = 0  # or those of a chunked body's framing
-        self._most_in_any_head = 0  # of those that end in the bytes being parsed
+        self._is_head_split = False  # over several reads; else it is within its limit
         self._incoming: _Request | None = None  # whose body is being read
         self._answering: _Request | None = None
         self._queue: deque[_Request] = deque()
@@ -141,12 +143,20 @@ class Connection(asyncio.Protocol):
         if self._answering is not None and self._answering.work is not None:
             self._answering.work.cancel()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
         receiving = self._incoming
-        if receiving is not None and receiving.announced > SMALL_BYTES:
-            data = self._take_body(receiving, data)
+        return (receiving is not None and receiving.space()) or self.port.scratch
+
+    def buffer_updated(self, nbytes: int) -> None:
+        receiving = self._incoming
+        data: bytes | memoryview = b""
+        if receiving is None or not receiving.fill(nbytes):
+            data = self.port.scratch[:nbytes]
+        elif receiving.size == receiving.announced:
+            self.on_message_complete()
+            self._parser, self._head_bytes = httptools.HttpRequestParser(self), 0
         while data and self._parser is not None:
-            self._head_bytes = self._most_in_any_head = self._head_bytes + len(data)
+            self._head_bytes, self._is_head_split = self._head_bytes + len(data), bool(self._target)
             try:
                 self._parser.feed_data(data)
                 break
@@ -163,7 +173,7 @@ class Connection(asyncio.Protocol):
                 self._refuse(_head_too_large())
             elif self._answering is None:
                 self.deadline = min(self.deadline, self.port.now + self.port.stall_seconds)
-        if receiving is not None and receiving.news is not None:
+        if receiving is not None and (receiving.announced or receiving.news is not None):
             receiving.note_progress()
         self._answer_next()
 
@@ -190,7 +200,7 @@ class Connection(asyncio.Protocol):
             if parser.get_method() == b"CONNECT":
                 raise Refusal(405, "this server is no proxy")
             return
-        if self._most_in_any_head > _MOST_HEAD_BYTES and len(self._head()) > _MOST_HEAD_BYTES:
+        if self._is_head_split and len(self._head()) > _MOST_HEAD_BYTES:
             raise _head_too_large()
         if "transfer-encoding" in headers and headers["transfer-encoding"].lower() != "chunked":
             raise Refusal(501, "the only Transfer-Encoding that is taken is chunked")
@@ -211,15 +221,6 @@ class Connection(asyncio.Protocol):
         request, self._incoming, self._head_bytes = self._incoming, None, 0
         if request is not None:
             request.is_whole = True
-
-    def _take_body(self, request: _Request, data: bytes) -> bytes:
-        """The parser would only copy a body whose length is known. Returns whatever follows the body."""
-        missing = request.announced - request.size
-        self.on_body(data[:missing])
-        if len(data) >= missing:
-            self.on_message_complete()
-            self._parser = httptools.HttpRequestParser(self)
-        return data[missing:]
 
     def _answer_next(self) -> None:
         if self._queue and self._answering is None and self.writable is None:
@@ -274,6 +275,7 @@ class _Request(HttpRequest):
     announced = 0  # the body's length, once a route has asked for the body
     allowance = SMALL_BYTES  # past this size, reading pauses
     news: asyncio.Future[None] | None = None  # while the route waits for the caller
+    _piece: memoryview | None = None  # the last of the parts, with the space after it
     _heard_size = 0
     _is_chunked = False
     _has_body = True
@@ -293,10 +295,29 @@ class _Request(HttpRequest):
         peer = self._connection.transport.get_extra_info("peername")
         return peer[0] if peer else None
 
-    async def body(self, model: str = "") -> Parts:
-        connection, port = self._connection, self._connection.port
-        hold = self.hold = self.hold or Hold(port.budget, model)
+    def expect_body(self, model: str) -> Hold:
+        self.hold = self.hold or Hold(self._connection.port.budget, model)
         self.announced = int(self.headers.get("content-length") or 0)
+        return self.hold
+
+    def space(self) -> memoryview | None:
+        """For the next bytes of a body that has proved to be large. Its pages take no memory until they are written."""
+        if self._piece is None or len(self.parts[-1]) == len(self._piece):
+            if not SMALL_BYTES // 2 < self.size < self.announced:
+                return None
+            self._piece = np.empty(min(self.announced - self.size, PIECE_BYTES), np.uint8).data
+            self.parts.append(b"")
+        return self._piece[len(self.parts[-1]) :]
+
+    def fill(self, count: int) -> bool:
+        """Whether that many bytes were read into its `space`."""
+        if self._piece is not None:
+            self.parts[-1] = self._piece[: len(self.parts[-1]) + count]  # type: ignore[call-overload]
+            self.size += count
+        return self._piece is not None
+
+    async def body(self, model: str = "") -> Parts:
+        connection, port, hold = self._connection, self._connection.port, self.expect_body(model)
         is_asking = self.headers.get("expect", "").lower() == "100-continue" and not self.is_http_1_0
         while self.fault is None:
             if max(self.announced, self.size) > port.max_bytes:
@@ -305,6 +326,7 @@ class _Request(HttpRequest):
                 await hold.wait(self.size, self._most_bytes())
                 self.allowance = hold.size
             elif self.is_whole:
+                self._piece = None
                 return self.parts
             else:
                 if is_asking:
@@ -321,7 +343,7 @@ class _Request(HttpRequest):
         least = _LEAST_BYTES_A_SECOND * port.stall_seconds if port.budget.waiters and self.size > SMALL_BYTES else 0
         if self.is_whole or self.size > port.max_bytes or not self._has_room():
             self.wake()
-        elif self.size > self._heard_size + least:
+        elif self.news is not None and self.size > self._heard_size + least:
             self._heard_size, self._connection.deadline = self.size, port.now + port.stall_seconds
 
     def wake(self) -> None:
@@ -364,7 +386,7 @@ class _Request(HttpRequest):
                 await connection.writable
 
     def end(self, is_whole: bool) -> None:
-        self.parts, self.work, self.news = [], None, None
+        self.parts, self.work, self.news, self._piece = [], None, None, None
         if self.hold is not None:
             self.hold.release()
         if not is_whole:

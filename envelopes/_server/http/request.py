@@ -52,6 +52,10 @@ class HttpRequest(ABC):
         """The address that the connection came from."""
 
     @abstractmethod
+    def expect_body(self, model: str) -> Hold:
+        """Lets it come, at the cost of that model's share, before a task has got round to awaiting it."""
+
+    @abstractmethod
     async def body(self, model: str = "") -> Parts:
         """Read whole before an engine hears of it, so that a slow caller holds nothing there."""
 

@@ -99,6 +99,7 @@ def infer(
 ) -> Awaitable[Outcome]:
     if request.is_whole and request.size <= SMALL_BYTES and "transfer-encoding" not in request.headers:
         return plane.infer(record, name, version, call)
+    request.expect_body(name)
     return _infer_once_read(plane, request, record, name, version, call)
 
 

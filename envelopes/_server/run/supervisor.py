@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
@@ -41,12 +42,14 @@ _LAST_ANSWERS_SECONDS = 3  # after the engine is lost, callers and probes get a 
 _BODIES_HELD = 4  # of the largest size, by default
 _LEAST_HELD_BY_DROP_IN = 1 << 30  # four of TorchServe's small bodies would refuse callers whom its queue takes
 _ENOUGH_FILES = 1 << 16
+_YOUNG_OBJECTS = 10_000  # at Python's 700, the requests in flight alone set the collector off again and again
 
 
 def serve(options: Options) -> None:
     logging.getLogger().addHandler(_ToConsole())
     _allow_more_connections()
     keep_freed_memory()
+    gc.set_threshold(_YOUNG_OBJECTS)
     try:
         uvloop.run(_serve(options))
     finally:
