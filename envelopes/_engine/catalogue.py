@@ -29,7 +29,7 @@ class Catalogue:
         return None
 
     def remove(self, servable: Servable) -> None:
-        """If it was the default, the highest version that is ready follows it, but a shadow only as the last."""
+        """If it was the default, the highest that is ready follows it; a shadow, or one that has failed, only last."""
         if self.is_default(servable) and (successor := self.successor_of(servable)):
             self.set_default(successor)
         if rest := [one for one in self._models.pop(servable.name, []) if one is not servable]:
@@ -37,8 +37,8 @@ class Catalogue:
         self._has_been_ready &= bool(self._models)
 
     def successor_of(self, servable: Servable) -> Servable | None:
-        others = [one for one in self._models.get(servable.name, []) if one is not servable]
-        return max(others, key=lambda one: (one.is_ready, not one.is_shadow, version_order(one.version)), default=None)
+        others = [one for one in self.versions(servable.name)[::-1] if one is not servable]
+        return min(others, key=lambda one: (not one.is_ready, one.has_failed, one.is_shadow), default=None)
 
     def set_default(self, servable: Servable) -> None:
         self._models.get(servable.name, []).sort(key=lambda one: one is not servable)

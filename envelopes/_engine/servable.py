@@ -45,6 +45,7 @@ class Servable:
         self.has_loaded = False
         self.is_required = False  # the server is not ready until it has loaded
         self.load_error = ""  # why the last try failed, until one succeeds
+        self.has_failed = False  # likewise, but also while it sleeps, and after a restart
         self.is_on_demand = False  # with no worker it is ready all the same, and a request wakes it
         self.is_shadow = False  # no caller waits for it, so neither does the server
         self.load_seconds: float | None = None  # that its last worker took
@@ -70,7 +71,7 @@ class Servable:
 
     def set_ready(self, is_ready: bool) -> None:
         if is_ready:
-            self.has_loaded, self.load_error = True, ""
+            self.has_loaded, self.load_error, self.has_failed = True, "", False
         elif self.is_switched_off:
             self.has_loaded, self.is_required, self._lost_worker_at = False, False, -math.inf
         elif self.is_ready:
@@ -85,7 +86,7 @@ class Servable:
         if error != self.load_error:
             source = f" from {self.plan.archive.path}" if self.plan else ""
             say(f"Failed to load {self.title}{source}:\n{textwrap.indent(error, '    ')}")
-        self.load_error = error
+        self.load_error, self.has_failed = error, True
 
     def load_refusal(self, error: str) -> Refusal:
         return Refusal(500, f"{self} failed to load: {error_summary(error)}", "InternalServerException")

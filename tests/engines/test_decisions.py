@@ -7,9 +7,11 @@ from support.rig import HANDLERS, SCRIPTS, archive, run_archiver
 
 from envelopes._archive import kserve_layout, read_archive, version_order
 from envelopes._engine import console
+from envelopes._engine.catalogue import Catalogue
 from envelopes._engine.errors import LaunchError
 from envelopes._engine.native.pool import Gpus
 from envelopes._engine.plan import plan_for
+from envelopes._engine.servable import Servable
 from envelopes._server.run.configuration import read_properties, size_limit, with_defaults
 from envelopes._server.run.preparation import first_models
 
@@ -138,3 +140,13 @@ def test_workers_get_gpus_as_under_torchserve(tmp_path):
     assert taken({}, 2) + taken({"deviceType": "gpu"}, 2) == [1, 2, 0, 1]
     assert (taken({"deviceIds": [2, 0]}, 3), taken({"deviceType": "cpu"}, 1)) == ([2, 0, 2], [None])
     assert (taken({"deviceIds": [7]}, 1), next(Gpus(0).for_workers_of(base))) == ([2], None)
+
+
+def test_a_version_that_sleeps_after_a_failed_load_does_not_follow_the_default():
+    catalogue, (default, older, broken) = Catalogue(), [Servable("m", version) for version in "213"]
+    broken.report_failed_load("no weights")
+    for servable in (default, older, broken):
+        catalogue.add(servable)
+        servable.set_asleep()
+    catalogue.remove(default)
+    assert catalogue.lookup("m") is older

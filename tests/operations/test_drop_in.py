@@ -197,6 +197,7 @@ def test_torchserves_flags_choose_the_models_and_registrations_outlast_a_restart
 
     with started(tmp_path, *command) as urls:
         assert served(urls) == (["a", "renamed"], 404)
+        assert requests.post(f"{urls[INFER]}/wfpredict/flow", timeout=10).json()["type"] == "WorkflowNotFoundException"
         changes = [("POST", "/models?url=c.mar"), ("DELETE", "/models/a"), ("POST", "/workflows?url=flow.war")]
         assert [line[2] for line in transcript(urls, [(MANAGE, *one, {}) for one in changes])] == [200] * 3
         assert served(urls) == (["c", "renamed"], "C ")

@@ -86,6 +86,7 @@ class Defaults:
             model = manager.state.of(servable.name)
             if model.has_failed(archive_of(servable)):
                 manager.failures.add(servable)
+                servable.has_failed = True
                 # The server was ready without it, unless its file has taken the place of the one that served.
                 is_stand_in = self._catalogue.is_default(servable) and model.default not in ("", servable.version)
                 servable.is_required = is_stand_in
