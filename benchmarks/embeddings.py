@@ -4,7 +4,7 @@ Each runs the model in 32 bits on ONNX Runtime, with its default settings. They 
 give the same vectors. The other two need libraries of their own:
 
     python -m venv infinity && python -m venv fastembed && fastembed/bin/pip install fastembed
-    infinity/bin/pip install torch==OURS 'infinity-emb[server,optimum]' 'optimum<2' 'transformers<4.49' 'click<8.2'
+    infinity/bin/pip install 'torch<2.9' 'infinity-emb[server,optimum]' 'optimum<2' 'transformers<4.49' 'click<8.2'
     PYTHONPATH=tests python -m benchmarks.embeddings --infinity infinity --fastembed fastembed
 """
 
@@ -156,22 +156,13 @@ def _over_http(port: int) -> Embed:
 @contextlib.contextmanager
 def _infinity(home_of_python: Path, folder: Path) -> Iterator[int]:
     (port,) = free_ports(1)
-    flags = {
-        **{
-            "model-id": folder,
-            "served-model-name": _NAME,
-            "engine": "optimum",
-            "device": "cpu",
-            "log-level": "warning",
-        },
-        **{"host": "127.0.0.1", "port": port, "url-prefix": "/v1"},
-    }
-    command = home_of_python.absolute() / "bin/infinity_emb"
-    arguments = [command, "v2", "--no-model-warmup", *(f"--{name}={value}" for name, value in flags.items())]
+    command = [home_of_python.absolute() / "bin/infinity_emb", "v2", "--engine=optimum", "--device=cpu"]
+    command += [f"--served-model-name={_NAME}", "--pooling-method=mean", "--model-id=."]  # no other path will load
+    command += ["--host=127.0.0.1", f"--port={port}", "--url-prefix=/v1", "--log-level=warning", "--no-model-warmup"]
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+") as log:
-        no_telemetry = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "INFINITY_HOME": home}
-        environment = {**os.environ, **no_telemetry}
-        process = subprocess.Popen(arguments, cwd=home, env=environment, stdout=log, stderr=log)
+        no_telemetry = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0"}
+        environment = {**os.environ, **no_telemetry, "INFINITY_HOME": home, "HF_HOME": home, "HF_HUB_OFFLINE": "1"}
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
 
         def output() -> str:
             log.seek(0)
@@ -183,6 +174,7 @@ def _infinity(home_of_python: Path, folder: Path) -> Iterator[int]:
 
         try:
             wait_for(answers, 300, output)
+            assert any(Path(home).rglob("*_optimized.onnx")), f"Infinity could not optimize its graph: {output()}"
             yield port
         finally:
             stop(process)
