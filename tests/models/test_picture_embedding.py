@@ -74,6 +74,9 @@ def test_texts_and_pictures_share_a_space(tmp_path, name, padding):
     found = [embed(handler, texts=TEXTS, input_type="search_query", truncate="END"), embed(handler, images=URIS)]
     texts, pictures = (torch.nn.functional.normalize(torch.tensor(one)) for one in found)
     np.testing.assert_allclose(texts @ pictures.T, expected.text_embeds @ expected.image_embeds.T, atol=1e-5)
+    for sent, vectors in zip((TEXTS, URIS), found):  # with no modality
+        reply = handler.send(message({"input": sent}, {"envelopes-dialect": "openai-embeddings"}))
+        np.testing.assert_allclose([one["embedding"] for one in reply.json()["data"]], vectors, atol=1e-5)
     whole = handler.send(message(FILES[0], {"content-type": "image/png", "accept": "application/x-npy"}))
     np.testing.assert_allclose(np.load(io.BytesIO(whole.body))[0], found[1][0], atol=1e-5)
     for inputs in ({"text": ["a"], "image": FILES[:1]}, {"words": ["a"]}, {"text": np.ones(1)}):

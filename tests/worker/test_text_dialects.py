@@ -170,6 +170,7 @@ def test_rerank():
         {"index": 1, "score": 1, "text": "b"},
         {"index": 0, "score": 0, "text": "c"},
     ]
+    assert [one["index"] for one in ask(Reranker, "tei-rerank", query="b", texts=["c", "b"], top_n=1).json()] == [1]
 
 
 def test_the_confidence_of_a_classifier_is_no_relevance():

@@ -13,6 +13,7 @@ from envelopes._protocols.model import Model
 from envelopes._protocols.notes import PROMPT_TOKENS
 from envelopes._protocols.text.answers import TextAnswer, encoded, text_request, total, truncation
 from envelopes._protocols.text.fields import Fields
+from envelopes._protocols.text.names import takes_just
 from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import RequestError, ResultError, quote
 from envelopes._tensors.limits import check_row_count
@@ -41,7 +42,12 @@ def parse_openai(message: Message, model: Model) -> Request:
     """`modality` is Infinity's field."""
     fields = Fields.of(message, model)
     sent = _strings(fields, "input")
-    kind = fields.choice("modality", *(("image",) if "image" in model.takes.by_name else ("text", "image")))
+    kind = fields.choice(
+        "modality", *(("image",) if "image" in model.takes.by_name else ("text", "image")), default=None
+    )
+    if kind is None:  # CLIP would otherwise embed a picture's base64 as a text
+        may_be_pictures = takes_just(model.takes, ["image"]) and any(map(_DATA_URI.match, sent))
+        kind = "image" if may_be_pictures or "image" in model.takes.by_name else "text"
     format, name = fields.choice("encoding_format", "float", "base64"), fields.string("model") or model.name
     answer = _OpenAiEmbeddings(len(sent), fields.whole_number("dimensions"), format, name)
     parameters = {"prompt_name": fields.string("prompt_name"), **truncation(fields, model)}

@@ -36,7 +36,8 @@ def parse_cohere(message: Message, model: Model) -> Request:
 def parse_tei(message: Message, model: Model) -> Request:
     fields = Fields.of(message, model)
     query, texts = fields.string("query", required=True), _texts(fields.required("texts"), "texts")
-    answer = _TeiRanking(texts, bool(fields.switch("return_text")), bool(fields.switch("raw_scores")))
+    top_n = fields.whole_number("top_n")  # TEI has none, but clients that also speak Cohere's send it
+    answer = _TeiRanking(texts, top_n, bool(fields.switch("return_text")), bool(fields.switch("raw_scores")))
     parameters = truncation(fields, model)
     fields.refuse_the_rest(harmless=("model",))
     return _request(query, parameters, answer, model)
@@ -63,9 +64,9 @@ def _request(query: str, parameters: Mapping[str, Any], answer: _Ranking, model:
 class _Ranking(TextAnswer):
     output = "score"
 
-    def __init__(self, texts: Sequence[str]) -> None:
+    def __init__(self, texts: Sequence[str], top_n: int | None) -> None:
         super().__init__(len(texts))
-        self.documents = texts
+        self.documents, self._top_n = texts, top_n
 
     def ranked(self, outputs: Mapping[str, Tensor], name: str = "score") -> list[tuple[int, Any]]:
         """Each document's index and score, best first."""
@@ -74,20 +75,20 @@ class _Ranking(TextAnswer):
         scores = self.numbers(outputs, name).ravel()
         if len(scores) != self.rows:
             raise ResultError(f"{outputs[name]} does not hold one number for each of the {self.rows} documents")
-        return [(index, scores[index]) for index in np.argsort(-scores, kind="stable").tolist()]
+        return [(index, scores[index]) for index in np.argsort(-scores, kind="stable")[: self._top_n].tolist()]
 
 
 class _CohereRanking(_Ranking):
     def __init__(self, texts: Sequence[str], echoed: Sequence[Any] | None, top_n: int | None, id: str) -> None:
         """`echoed` is the documents as they were sent, if the caller wants them back."""
-        super().__init__(texts)
+        super().__init__(texts, top_n)
         self._echoed = [detached(one) if type(one) is dict else {"text": one} for one in echoed or ()]
-        self._top_n, self._id = top_n, id
+        self._id = id
 
     def document(self, outputs: Mapping[str, Tensor]) -> Any:
         results = [
             {"index": index, "relevance_score": score} | ({"document": self._echoed[index]} if self._echoed else {})
-            for index, score in self.ranked(outputs)[: self._top_n]
+            for index, score in self.ranked(outputs)
         ]
         tokens = total(outputs, PROMPT_TOKENS)
         meta = {} if tokens is None else {"tokens": {"input_tokens": tokens}}
@@ -95,8 +96,8 @@ class _CohereRanking(_Ranking):
 
 
 class _TeiRanking(_Ranking):
-    def __init__(self, texts: Sequence[str], is_echoed: bool, is_raw: bool) -> None:
-        super().__init__(texts)
+    def __init__(self, texts: Sequence[str], top_n: int | None, is_echoed: bool, is_raw: bool) -> None:
+        super().__init__(texts, top_n)
         self._is_echoed, self._is_raw = is_echoed, is_raw
 
     def document(self, outputs: Mapping[str, Tensor]) -> Any:
