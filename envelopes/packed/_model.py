@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Callable, TypeVar
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from envelopes._tensors.datatypes import Array
-from envelopes._tensors.errors import ConfigError, RequestError, quote
+from envelopes._tensors.errors import ConfigError, RequestError
 from envelopes._tensors.tensor import Outputs, Tensor
 from envelopes._worker.compiling import compile_in_place, compile_options
 from envelopes._worker.context import pause
@@ -21,12 +21,6 @@ from envelopes._worker.tensor_handler import TensorHandler
 from envelopes.packed._graph import Graph, logger
 
 _Item = TypeVar("_Item")
-
-# What v2's clients say to the server, and not to the model.
-_PROTOCOL_PARAMETERS = frozenset(
-    {"priority", "timeout", "binary_data_output", "content_type", "triton_enable_empty_final_response"}
-    | {"sequence_id", "sequence_start", "sequence_end"}
-)
 
 
 class PackedModel(TensorHandler):
@@ -151,13 +145,6 @@ class PackedModel(TensorHandler):
 
 def _is_bf16(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16
-
-
-def check_parameter_names(parameters: Mapping[str, Any], taken: Collection[str] = ()) -> None:
-    for name, value in parameters.items():
-        if value is not None and name not in taken and name not in _PROTOCOL_PARAMETERS:
-            takes = ", ".join(taken) or "none"
-            raise RequestError(f"parameter {quote(name)} is not supported by this model; it takes {takes}")
 
 
 def decoded(name: str, elements: Array) -> list[str]:

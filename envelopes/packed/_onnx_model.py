@@ -10,7 +10,7 @@ from envelopes._tensors.datatypes import Array
 from envelopes._tensors.results import json_tensor
 from envelopes._tensors.tensor import Outputs
 from envelopes.packed._graph import Graph
-from envelopes.packed._model import PackedModel, check_parameter_names, decoded
+from envelopes.packed._model import PackedModel, decoded
 
 
 class OnnxModel(PackedModel):
@@ -20,8 +20,7 @@ class OnnxModel(PackedModel):
         file = context.manifest["model"]["serializedFile"]
         self.graph = Graph(self.folder, {"file": file}, context.system_properties.get("gpu_id"))
 
-    def predict(self, inputs: dict[str, Array], parameters: dict[str, Any]) -> Outputs[Any]:
-        check_parameter_names(parameters)
+    def predict(self, inputs: dict[str, Array]) -> Outputs[Any]:
         return self.by_rows(self._answer, inputs)
 
     def _answer(self, inputs: dict[str, Array]) -> Outputs[Any]:

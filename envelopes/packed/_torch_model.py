@@ -26,7 +26,7 @@ from torch.utils import _pytree as pytree
 from envelopes._tensors.datatypes import Array, python_values
 from envelopes._tensors.errors import RequestError
 from envelopes._tensors.tensor import Outputs, Tensor
-from envelopes.packed._model import PackedModel, check_parameter_names, decoded
+from envelopes.packed._model import PackedModel, decoded
 
 # The model ran its sample when it was packed, so these complaints of torch's are about the request.
 _MISFITS = re.compile(
@@ -44,8 +44,7 @@ class TorchModel(PackedModel):
         register_types(self.recipe)
         return super().load_weights(context)
 
-    def predict(self, inputs: dict[str, Array], parameters: dict[str, Any]) -> Outputs[Any]:
-        check_parameter_names(parameters)
+    def predict(self, inputs: dict[str, Array]) -> Outputs[Any]:
         self._check_axes(inputs)
         self._check_indices(inputs)
         return self.by_rows(self._answer, inputs)

@@ -5,10 +5,11 @@ import re
 import zipfile
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
-from models.tiny import BERT, TEXTS, alone, saved
+from models.tiny import BERT, TEXTS, alone, saved, word_tokenizer
 from packing.tools import loaded, succeeds
 from PIL import Image
 
@@ -52,6 +53,9 @@ def test_an_embedder_is_exported_once_for_two_starts_and_holds_its_weights_once(
     path = tmp_path / "store/m.mar"
     sizes = {one.filename: one.file_size for one in zipfile.ZipFile(path).infolist()}
     assert sizes["envelopes-graph.data"] < sizes["model.safetensors"] / 20
+    graph = onnx.load_from_string(zipfile.ZipFile(path).read("envelopes-graph.onnx")).graph
+    (attention,) = [node for node in graph.node if node.op_type == "Attention"]
+    assert onnx.helper.get_node_attr_value(attention, "q_num_heads") == 2
     model = loaded(path)
     np.testing.assert_allclose(model.infer({"text": TEXTS})["embedding"], expected, atol=1e-5)
     model.assert_same_in_batch([{"text": [text]} for text in TEXTS])
@@ -61,6 +65,20 @@ def test_an_embedder_is_exported_once_for_two_starts_and_holds_its_weights_once(
     changed.embeddings.position_embeddings.weight[31] += 1  # which the sample does not reach
     changed.save_pretrained(tmp_path / "m")
     assert is_exported()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("Qwen3Model", transformers.Qwen3Config(**WIDE, num_key_value_heads=1, head_dim=16)),  # rotary positions
+        ("T5EncoderModel", transformers.T5Config(vocab_size=13, d_model=32, d_kv=8, d_ff=32, num_layers=1)),  # a bias
+    ],
+)
+def test_other_kinds_of_attention_are_exported(tmp_path, architecture, config):
+    words = word_tokenizer(model_input_names=["input_ids", "attention_mask"])
+    expected = mean_vectors(*saved(tmp_path / "m", architecture, config, words))
+    np.testing.assert_allclose(packed(tmp_path, "exact").infer({"text": TEXTS})["embedding"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("level", ["int8", "bf16"])

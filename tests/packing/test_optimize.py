@@ -75,6 +75,7 @@ def test_exact_gives_torchs_answers_and_refusals(tmp_path, caplog, monkeypatch):
         ("-y if len(x) == 77 else y", "branches on the sizes"),
         ("-y if x.shape[0] > 77 else y", "branches on the sizes"),
         ("-y if x.shape[0] == 1 else y", "differs by"),
+        ("-y if x.shape[0] == 1 and x.max() > 1000 else y", "branches on the values"),
         ("os._exit(9) if torch.compiler.is_exporting() else y", "the process that optimized it ended"),
     ],
 )

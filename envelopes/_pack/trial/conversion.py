@@ -2,7 +2,10 @@
 
 A trace follows one path through a model, and is wrong for any input that takes another. `torch.export` with named axes
 instead proves that one graph holds for all the sizes in their ranges, and fails on a branch that depends on values.
-It is called here, since torch's ONNX exporter would go on to try less careful ways. The proof leaves out the size 1.
+It is called here, since torch's ONNX exporter would go on to try less careful ways.
+
+The proof leaves out the size 1. So a user's own code is proved again with each axis at 1. It then has one path there
+too, and the comparison with torch shows whether the graph gives its answers.
 """
 
 from __future__ import annotations
@@ -38,6 +41,7 @@ class _Network(torch.nn.Module):
     def __init__(self, handler: PackedModel) -> None:
         super().__init__()
         self.weights, self._call, self.training = handler.weights, handler.call, False
+        self.requires_grad_(False)  # or attention with a learnt bias gets another layout midway, and the export fails
 
     def forward(self, inputs: Tensors) -> tuple[Any, ...]:
         return tuple(self._call(self.weights, inputs).values())
@@ -45,21 +49,36 @@ class _Network(torch.nn.Module):
 
 def converted(handler: PackedModel, passes: Sequence[Tensors], outputs: Sequence[str]) -> tuple[Any, dict[str, Any]]:
     """The graph and its recipe. An axis is variable if it varies among `passes`, the inputs that the model has run."""
+    import onnxscript.optimizer
+
     shapes, ranges = _shapes(passes, handler.recipe.get("axes"))
     axes = {symbol: torch.export.Dim(symbol, min=least, max=most) for symbol, (least, most) in ranges.items()}
-    dynamic = {
-        name: {at: axes[size] for at, size in enumerate(shape) if size in axes} for name, shape in shapes.items()
-    }
-    general = [one for one in passes if all(one[name].shape[at] > 1 for name in one for at in dynamic[name])]
+    variable = [(name, at) for name, shape in shapes.items() for at, size in enumerate(shape) if size in axes]
+    general = [one for one in passes if all(one[name].shape[at] > 1 for name, at in variable)]
     if not general:
         raise PackError("it takes no input on which all its variable axes are longer than 1")
     example = min(general, key=lambda one: sum(map(torch.Tensor.numel, one.values())))
-    with torch.no_grad():
-        arguments = ({name: example[name].clone() for name in shapes},)
-        program = torch.export.export(_Network(handler), arguments, dynamic_shapes=(dynamic,), strict=False)
+
+    def proved(symbol_of_one: str | None) -> Any:
+        inputs, dynamic = {}, {}
+        for name, shape in shapes.items():
+            inputs[name] = example[name][tuple(slice(1 if size == symbol_of_one else None) for size in shape)].clone()
+            dynamic[name] = {at: axes[size] for at, size in enumerate(shape) if size in axes.keys() - {symbol_of_one}}
+        with torch.no_grad():
+            return torch.export.export(_Network(handler), (inputs,), dynamic_shapes=(dynamic,), strict=False)
+
+    program = proved(None)
+    for symbol, (least, _) in ranges.items():
+        if least == 1 and handler.recipe.get("axes") == []:  # a checkpoint
+            proved(symbol)
     _keep_errors(program.graph_module)
     names: dict[str, Any] = {"input_names": list(shapes), "output_names": list(outputs)}
-    exported: Any = torch.onnx.export(program, dynamo=True, opset_version=_OPSET, verbose=False, **names)
+    exported: Any = torch.onnx.export(
+        program, dynamo=True, opset_version=_OPSET, optimize=False, verbose=False, **names
+    )
+    # torch's own step would also fuse rotary positions, into an operator that then fails on a batch.
+    onnxscript.optimizer.optimize(exported.model)
+    _join_heads(exported.model)
     return exported.model_proto, {"file": GRAPH_FILE, "shapes": shapes, "ranges": ranges}
 
 
@@ -97,6 +116,40 @@ def _keep_errors(module: Any) -> None:
                 is_negative.meta["val"], refused.meta["val"] = index.meta["val"] < 0, index.meta["val"]
             node.update_arg(position, refused)
     module.recompile()
+
+
+def _join_heads(model: Any) -> None:
+    """Attention can read its heads where they lie, side by side. That saves four copies in each layer."""
+    import onnx_ir
+    from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+    def sole_step(nodes: Sequence[Any], operator: str) -> Any:
+        is_it = len(nodes) == 1 and nodes[0] is not None and nodes[0].op_type == operator
+        swaps_heads = operator != "Transpose" or (is_it and list(nodes[0].attributes.get_ints("perm")) == [0, 2, 1, 3])
+        return nodes[0] if is_it and swaps_heads else None
+
+    def heads_in(joined: Any, split: Any) -> int | None:
+        """Their number, if the shapes are [rows, length, heads * width] and [rows, length, heads, width]."""
+        one, other = list(joined.shape or ()), list(split.shape or ())
+        is_known = len(one) == 3 and len(other) == 4 and all(getattr(size, "value", size) for size in one)
+        return other[2] if is_known and one[:2] == other[:2] and type(other[2]) is int else None
+
+    for node in [node for node in model.graph if node.op_type == "Attention" and len(node.outputs) == 1]:
+        turns = [sole_step([value.producer()], "Transpose") for value in node.inputs[:3]]
+        splits = [turn and sole_step([turn.inputs[0].producer()], "Reshape") for turn in turns]
+        back = sole_step(node.outputs[0].consumers(), "Transpose")
+        join = back and sole_step(back.outputs[0].consumers(), "Reshape")
+        if not (all(splits) and join) or any(one.outputs[0].is_graph_output() for one in (node, back, join)):
+            continue
+        heads = [heads_in(split.inputs[0], split.outputs[0]) for split in splits]
+        if all(heads) and heads_in(join.outputs[0], join.inputs[0]):
+            for place, split in enumerate(splits):
+                node.replace_input_with(place, split.inputs[0])
+            for name, count in zip(("q_num_heads", "kv_num_heads"), heads):
+                node.attributes[name] = onnx_ir.AttrInt64(name, count)
+            node.outputs[0].shape = join.outputs[0].shape
+            join.outputs[0].replace_all_uses_with(node.outputs[0])
+    RemoveUnusedNodesPass()(model)
 
 
 def quantize(model: Any) -> None:

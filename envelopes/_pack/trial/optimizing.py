@@ -33,7 +33,9 @@ from envelopes._pack.trial.workbench import Call, SampleFailed, Workbench
 from envelopes._pack.trial_process import Findings
 from envelopes._schema.schema import Schema, signatures
 from envelopes._tensors.datatypes import FLOATS, Array
+from envelopes._tensors.tensor import Tensor
 from envelopes._worker.compiling import compile_options
+from envelopes.packed._huggingface.pictures import ImageClassifier
 from envelopes.packed._huggingface.task import Task
 from envelopes.packed._model import PackedModel
 from envelopes.packed._torch_model import TorchModel
@@ -50,7 +52,6 @@ _COPIES_WHILE_EXPORTING = 5  # of the weights, in memory
 _CACHED_MODELS = 8
 _OWN_BATCHING = ("batchSize", "sequenceBatching", "continuousBatching", "asyncCommunication", "useJobTicket")
 _BRANCHES = "its code branches"
-_FRACTION = re.compile(rb"-?\d+\.\d+(?:[eE][-+]?\d+)?")
 
 
 class _Pass(NamedTuple):
@@ -216,27 +217,36 @@ def _checked(bench: Workbench, passes: Sequence[_Pass], answers: Sequence[_Answe
         raise PackError("ONNX Runtime cannot load its graph")
     for inputs, expected in passes:
         for name, found in graph(inputs).items():
-            _agreed(name, found.numpy(), expected[name].numpy(), lambda scale: _TOLERANCE * scale)
+            # Rounding builds up in single tokens of a deep model. No caller sees those but through the pooling.
+            tolerance = _TOLERANCE * (10 if name == "last_hidden_state" and isinstance(bench.handler, Task) else 1)
+            _agreed(name, found.numpy(), expected[name].numpy(), tolerance, least_scale=0)
     for call, outputs in answers:
         ours = _answer(bench, call).outputs
         if (ours is None) != (outputs is None):
             raise PackError("its graph does not refuse the same inputs as torch")
         for name, theirs in (outputs or {}).items():
-            if ours and theirs.datatype in FLOATS:
-                largest = max(largest, _agreed(name, ours[name].numpy(), theirs.numpy(), _tolerance_of_an_answer))
+            if ours and (numbers := _fractions(ours[name], theirs)):
+                # 32 bits do not hold four decimals of a number past 10.
+                largest = max(largest, _agreed(name, *numbers, _TOLERANCE / 10, least_scale=10))
     return largest
 
 
-def _tolerance_of_an_answer(scale: float) -> float:
-    """32 bits do not hold four decimals of a large number."""
-    return _TOLERANCE * max(1, scale / 10)
+def _fractions(found: Tensor, expected: Tensor) -> tuple[Array, Array] | None:
+    """Those of two outputs, or None if they differ in anything else. JSON, such as entities, holds scores."""
+    if expected.datatype == "BYTES":
+        ours, theirs = (sharing.FRACTION.split(b"\0".join(one.numpy().flat)) for one in (found, expected))
+        are_alike = ours[::2] == theirs[::2]
+        return (np.array(ours[1::2]).astype(float), np.array(theirs[1::2]).astype(float)) if are_alike else None
+    if expected.datatype in FLOATS:
+        return (found.numpy(), expected.numpy()) if found.shape == expected.shape else None
+    return (np.empty(0), np.empty(0)) if np.array_equal(found.numpy(), expected.numpy()) else None
 
 
-def _agreed(name: str, found: Array, expected: Array, tolerance: Callable[[float], float]) -> float:
+def _agreed(name: str, found: Array, expected: Array, tolerance: float, least_scale: float) -> float:
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         raise PackError(f"its graph gives {name!r} another datatype or shape than {list(expected.shape)}")
     difference, scale = _difference(found.astype(float), expected.astype(float))
-    if not difference <= (tolerance(scale) if expected.dtype.kind == "f" else 0):
+    if not difference <= (tolerance * max(scale, least_scale) if expected.dtype.kind == "f" else 0):
         raise PackError(f"its graph differs by {difference:.1g} in {name!r} of the shape {list(expected.shape)}")
     return difference
 
@@ -254,16 +264,10 @@ def _change(before: Workbench, after: Workbench, calls: Sequence[Call]) -> str:
     for call in calls:
         found = after.run(call)
         for name, expected in before.run(call).items():
-            theirs, ours = expected.numpy(), found[name].numpy()
-            if expected.datatype == "BYTES":  # JSON, such as entities, holds scores
-                texts = [b"\0".join(array.flat) for array in (theirs, ours)]
-                if _FRACTION.sub(b"", texts[0]) != _FRACTION.sub(b"", texts[1]):
-                    changed.add(name)
-                    continue
-                theirs, ours = (np.array(_FRACTION.findall(text)).astype(float) for text in texts)
-            elif expected.datatype not in FLOATS or ours.shape != theirs.shape:
-                changed.update([] if np.array_equal(ours, theirs) else [name])
+            if not (numbers := _fractions(found[name], expected)):
+                changed.add(name)
                 continue
+            ours, theirs = numbers
             differences.append(_difference(ours.astype(float), theirs.astype(float))[0])
             if name == "embedding":
                 cosines += list(torch.cosine_similarity(torch.tensor(ours), torch.tensor(theirs), -1).flatten())
@@ -293,7 +297,9 @@ def _choose_batching(bench: Workbench, schema: Schema, call: Call) -> float:
             return alone
         if not signatures(schema)[0].optional and all(spec.datatype != "BYTES" for spec in schema.outputs):
             bench.recipe["slice_rows"] = rows
-    if _ROWS * alone / together >= _LEAST_BATCHING_GAIN and not any(map(bench.plan.config.get, _OWN_BATCHING)):
+    # Pictures are decoded side by side, which one thread cannot show.
+    pays = _ROWS * alone / together >= _LEAST_BATCHING_GAIN or isinstance(bench.handler, ImageClassifier)
+    if pays and not any(map(bench.plan.config.get, _OWN_BATCHING)):
         bench.batching = 32 if together < _SLICE_SECONDS * 2 else _ROWS, alone
     return alone
 
@@ -301,7 +307,8 @@ def _choose_batching(bench: Workbench, schema: Schema, call: Call) -> float:
 def _predict(bench: Workbench, call: Call) -> None:
     handler = bench.handler
     handler.context = None
-    handler.predict({name: np.array(tensor.numpy()) for name, tensor in call.items()}, {})
+    parameters: list[Any] = [{}] if isinstance(handler, Task) else []
+    handler.predict({name: np.array(tensor.numpy()) for name, tensor in call.items()}, *parameters)
 
 
 def _seconds(functions: Sequence[Callable[[], object]]) -> list[float]:

@@ -24,7 +24,7 @@ from envelopes._tensors.tensor import Tensor, holds_json, with_array
 
 # Relative to an output's largest value. A batched kernel sums in another order.
 _TOLERANCES = {"FP16": 2e-2, "BF16": 5e-2, "FP32": 1e-4, "FP64": 1e-7}
-_FRACTION = re.compile(rb"(-?\d+(?:\.\d+)?[eE][-+]?\d+|-?\d+\.\d+)")
+FRACTION = re.compile(rb"(-?\d+(?:\.\d+)?[eE][-+]?\d+|-?\d+\.\d+)")
 _MOST_ROWS = 8  # of a sample, to keep the check of a slow model short
 _MOST_PLACES = 16
 _DEPENDS = "a row's answer changes with the rows beside it"
@@ -208,7 +208,7 @@ def _same_text(found: bytes, expected: bytes) -> bool:
     """A JSON result, such as a classifier's scores, may differ in the last digits of its numbers."""
     if found == expected:
         return True
-    ours, theirs = _FRACTION.split(found), _FRACTION.split(expected)
+    ours, theirs = FRACTION.split(found), FRACTION.split(expected)
     if ours[::2] != theirs[::2]:
         return False
     return _is_close(np.array(ours[1::2]).astype(float), np.array(theirs[1::2]).astype(float), _TOLERANCES["FP32"])

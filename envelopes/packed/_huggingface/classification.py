@@ -63,9 +63,9 @@ class TextClassifier(Encoder):
             columns["text_pair"] = [self._first_tokens(text, most) for part in parts for text in part]
         texts = paired(columns) if len(columns) > 1 else [columns["text"]]
         logits, counts = self.run_texts(self._logits, texts, reading)
-        return {**classified(logits, self.model.config), PROMPT_TOKENS: counts}
+        return {**classified(torch.from_numpy(logits), self.model.config), PROMPT_TOKENS: counts}
 
-    def _logits(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor) -> Any:
+    def _logits(self, tokens: dict[str, torch.Tensor], mask: Array) -> Any:
         return self.network(tokens)["logits"]
 
     def _first_tokens(self, text: str, count: int) -> str:
@@ -87,10 +87,8 @@ class TextClassifier(Encoder):
         self.tokenizer.truncation_side = reading.side or self._cutting_side
         premises = [premise for text in texts for premise in [self.shortened(text)] * len(labels)]
         pairs = [premises, self._hypotheses(labels, parameters) * len(texts)]
-        logits, _ = self.run_texts(
-            self._logits, pairs, reading._replace(truncation=reading.truncation and "only_first")
-        )
-        logits = logits.view(len(texts), len(labels), -1)
+        found, _ = self.run_texts(self._logits, pairs, reading._replace(truncation=reading.truncation and "only_first"))
+        logits = torch.from_numpy(found).view(len(texts), len(labels), -1)
         if are_independent:
             contradiction = _class_named("contradict", self.model.config.id2label)
             if contradiction is None:  # a model of two classes calls the other one "not_entailment"

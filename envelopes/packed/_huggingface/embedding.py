@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Callable
 
+import numpy as np
 import torch
-from torch.nn.functional import normalize
 
 from envelopes._protocols.notes import PROMPT_TOKENS
 from envelopes._tensors.datatypes import Array
@@ -20,27 +20,32 @@ from envelopes.packed._huggingface.sentence_files import EMBEDDER, POOLING_SWITC
 from envelopes.packed._huggingface.text_task import NO_LIMIT
 from envelopes.packed._model import decoded
 
-# Takes vectors of [texts, tokens, width], and ranks of [texts, tokens, 1]. A token's rank is its place in its own text,
-# from 1, or 0 if it is to be left out, as padding is.
-Pooling = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-
-
-def _weighted_mean(vectors: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return (vectors * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
-
-
-def _at(vectors: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    return vectors.take_along_dim(positions.unsqueeze(1), 1).squeeze(1)
-
-
-POOLINGS: dict[str, Pooling] = {
-    "cls": lambda vectors, ranks: _at(vectors, ranks.sign().argmax(1)),
-    "max": lambda vectors, ranks: vectors.masked_fill(ranks == 0, -1e9).amax(1),
-    "mean": lambda vectors, ranks: _weighted_mean(vectors, ranks.sign()),
-    "mean_sqrt_len_tokens": lambda vectors, ranks: _weighted_mean(vectors, ranks.sign()) * ranks.sign().sum(1).sqrt(),
-    "weightedmean": _weighted_mean,
-    "lasttoken": lambda vectors, ranks: _at(vectors * ranks.sign(), ranks.argmax(1)),
+# Each token's weight, by its rank: its place in its own text, from 1, or 0 if it is left out, as padding is.
+_WEIGHTS: dict[str, Callable[[Array], Array]] = {
+    "cls": lambda ranks: np.arange(ranks.shape[1]) == (ranks > 0).argmax(1, keepdims=True),
+    "lasttoken": lambda ranks: ranks == ranks.max(1, keepdims=True, initial=1),
+    "mean": lambda ranks: ranks > 0,
+    "mean_sqrt_len_tokens": lambda ranks: ranks > 0,
+    "weightedmean": lambda ranks: ranks,
 }
+POOLINGS = {*_WEIGHTS, "max"}
+
+
+def _pooled_by(mode: str, vectors: torch.Tensor, ranks: Array) -> Any:
+    """`vectors` is [texts, tokens, width]."""
+    if mode == "max":
+        return vectors.masked_fill(torch.tensor(ranks[..., None] == 0, device=vectors.device), -1e9).amax(1).cpu()
+    weights = _WEIGHTS[mode](ranks).astype(np.float32)
+    if vectors.is_cpu:
+        sums = np.einsum("rt,rtw->rw", weights, vectors.numpy())
+    else:
+        sums = (vectors * torch.tensor(weights[..., None], device=vectors.device)).sum(1).cpu().numpy()
+    totals = np.maximum(weights.sum(1, keepdims=True), 1)
+    return sums / (np.sqrt(totals) if mode == "mean_sqrt_len_tokens" else totals)
+
+
+def normalize(vectors: Array) -> Any:
+    return vectors / np.maximum(np.sqrt((vectors * vectors).sum(1, keepdims=True)), 1e-12)
 
 
 class TextEmbedder(Encoder):
@@ -62,7 +67,7 @@ class TextEmbedder(Encoder):
         pooling = self.files.steps[0].settings if self.files.steps else {}
         modes = pooling.get("pooling_mode") or [mode for name, mode in POOLING_SWITCHES.items() if pooling.get(name)]
         self.pooling_modes = [modes] if isinstance(modes, str) else modes or ["mean"]
-        if not {*self.pooling_modes} <= POOLINGS.keys():
+        if not {*self.pooling_modes} <= POOLINGS:
             raise ConfigError(no_handler_for(f"the sentence-transformers pooling {modes}"))
         self._pools_the_prompt = pooling.get("include_prompt", True) or self.message_format
         self._later_steps = [self._dense(step) if step.kind == "Dense" else normalize for step in self.files.steps[1:]]
@@ -78,9 +83,9 @@ class TextEmbedder(Encoder):
             decoded("text", inputs["text"]), self.reading(parameters), is_scaled is False
         )
         embeddings = embeddings[:, :width]
-        return {"embedding": normalize(embeddings) if to_length_one else embeddings.contiguous(), PROMPT_TOKENS: counts}
+        return {"embedding": normalize(embeddings) if to_length_one else embeddings, PROMPT_TOKENS: counts}
 
-    def _embedded(self, texts: list[str], reading: Reading, is_raw: bool = False) -> tuple[torch.Tensor, list[int]]:
+    def _embedded(self, texts: list[str], reading: Reading, is_raw: bool = False) -> tuple[Array, list[int]]:
         left_out = 0
         if reading.prompt and not self._pools_the_prompt:  # the model reads its prompt, but pools only the rest
             (ids,) = self.encode([[reading.prompt]], Reading())["input_ids"]
@@ -91,18 +96,18 @@ class TextEmbedder(Encoder):
             embeddings = step(embeddings)
         return embeddings, counts
 
-    def _pooled(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor, left_out: int = 0) -> torch.Tensor:
+    def _pooled(self, tokens: dict[str, torch.Tensor], mask: Array, left_out: int = 0) -> Any:
         outputs = self.network(tokens)  # a repository's own graph may have sentence-transformers' names
         vectors = outputs.get("last_hidden_state", outputs.get("token_embeddings"))
         if vectors is None or ("sentence_embedding" in outputs and not self.files.steps):
             self.pooling_modes, self._later_steps = [], []  # they are in the graph
-            return torch.as_tensor(outputs["sentence_embedding"])
-        vectors = vectors.float()
+            return outputs["sentence_embedding"]
         ranks = mask.cumsum(1) * mask
-        ranks = (ranks * (ranks > left_out)).unsqueeze(2).float()
-        return torch.cat([POOLINGS[name](vectors, ranks) for name in self.pooling_modes], 1)
+        if left_out:
+            ranks[ranks <= left_out] = 0
+        return np.concatenate([_pooled_by(mode, vectors.float(), ranks) for mode in self.pooling_modes], 1)
 
-    def _dense(self, step: Step) -> Callable[[torch.Tensor], torch.Tensor]:
+    def _dense(self, step: Step) -> Callable[[Array], Any]:
         from safetensors.torch import load_file
 
         settings, file, pickled = step.settings, step.folder / "model.safetensors", step.folder / "pytorch_model.bin"
@@ -110,7 +115,8 @@ class TextEmbedder(Encoder):
         weights = load_file(file) if file.exists() else torch.load(pickled, "cpu", weights_only=True)
         torch.nn.ModuleDict({"linear": linear}).load_state_dict(weights)
         after = activation(self.saved, settings.get("activation_function", "torch.nn.Tanh")) or torch.nn.Tanh()
-        return torch.nn.Sequential(linear, after).requires_grad_(False).eval()
+        layers = torch.nn.Sequential(linear, after).requires_grad_(False).eval()
+        return lambda vectors: layers(torch.from_numpy(vectors)).numpy()
 
 
 class RecipeEmbedder(TextEmbedder):

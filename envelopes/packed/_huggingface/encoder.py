@@ -6,6 +6,8 @@ by the last position, so it needs it on the left. ConvBERT, Funnel and FNet mix 
 says. A tokenizer's own `padding_side` is no guide either, as it is often left over from training. So the model is tried
 when it loads: each side in turn, against the same texts alone. If neither side gives those answers, every text gets its
 own pass.
+
+The work between two passes is numpy's. torch would wake its threads for it, which then spin on ONNX Runtime's cores.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 import torch
 
+from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import RequestError, quote
 from envelopes.packed._graph import logger
 from envelopes.packed._huggingface.parameters import TaskParameters
@@ -30,8 +33,8 @@ from envelopes.packed._huggingface.tokens import Tokens
 
 # For each input of the model, such as input_ids, one list of numbers for each text.
 Encoded = Mapping[str, Sequence[Sequence[int]]]
-# Takes the model's inputs and a mask that is false for padding. Gives one row for each text.
-Forward = Callable[[dict[str, torch.Tensor], torch.Tensor], torch.Tensor]
+# Takes the model's inputs and a mask that is 0 for padding. Gives a tensor or array with a row for each text.
+Forward = Callable[[dict[str, torch.Tensor], Array], Any]
 
 CUTTING_PARAMETERS = ("truncate", "truncation_direction")
 PROMPT_PARAMETERS = ("prompt_name", "prompt")
@@ -176,20 +179,20 @@ class Encoder(TextTask):
         encoded = self.tokenizer(texts, truncation=True, max_length=self.max_length)
         tolerance = _TOLERANCES.get(self.model.dtype, _FULL_PRECISION_TOLERANCE)
         with torch.inference_mode():
-            alone = torch.cat([self._pass(forward, encoded, [row], None) for row in range(len(texts))])
+            alone = np.concatenate([self._pass(forward, encoded, [row], None) for row in range(len(texts))])
             for side in ("right", "left") if self.tokenizer.pad_token_id is not None else ():
                 try:
                     together = self._pass(forward, encoded, range(len(texts)), side)
                 except ValueError:  # a classifier on a decoder takes no batch unless its configuration has a pad token
                     break
-                if (together - alone).abs().max() <= tolerance * alone.abs().max():
+                if np.abs(together - alone).max() <= tolerance * np.abs(alone).max():
                     self._padding_side = side
                     return
         logger.warning("Each text runs through this model by itself, because padding would change its answers.")
 
     def run_texts(
         self, forward: Forward, columns: Sequence[Sequence[str]], reading: Reading
-    ) -> tuple[torch.Tensor, list[int]]:
+    ) -> tuple[Array, list[int]]:
         """One row for each text, or pair of texts, and the number of tokens that the model read of each."""
         results = []
         counts: list[int] = []
@@ -201,7 +204,7 @@ class Encoder(TextTask):
             results.append(self.run(forward, encoded))
         return _in_order(results, order), [count for _, count in sorted(zip(order, counts))]
 
-    def run(self, forward: Forward, encoded: Encoded) -> torch.Tensor:
+    def run(self, forward: Forward, encoded: Encoded) -> Array:
         groups = list(self._groups([len(ids) for ids in encoded["input_ids"]]))
         results = [self._pass(forward, encoded, rows, self._padding_side) for (rows,) in self.in_slices(groups, 1)]
         return _in_order(results, list(chain(*groups)))
@@ -221,16 +224,16 @@ class Encoder(TextTask):
             rows.append(row)
         yield rows
 
-    def _pass(self, forward: Forward, encoded: Encoded, rows: Sequence[int], side: str | None) -> torch.Tensor:
-        lengths = np.array([len(encoded["input_ids"][row]) for row in rows])
-        positions = np.arange(lengths.max())
-        mask = (positions[::-1] if side == "left" else positions) < lengths[:, None]
-        tokens = {}
-        for name, column in encoded.items():
-            padded = np.full(mask.shape, self._fillers.get(name) or 0, np.int64)
-            padded[mask] = list(chain.from_iterable(column[row] for row in rows))
-            tokens[name] = torch.from_numpy(padded).to(self.device)
-        return forward(tokens, torch.from_numpy(mask).to(self.device)).float().cpu()
+    def _pass(self, forward: Forward, encoded: Encoded, rows: Sequence[int], side: str | None) -> Array:
+        lengths = [len(encoded["input_ids"][row]) for row in rows]
+        block = np.zeros((len(encoded) + 1, len(rows), max(lengths)), np.int64)  # the last is the mask
+        if min(lengths) < max(lengths):
+            block[:-1] = [[[self._fillers.get(name) or 0]] for name in encoded]
+        for place, (row, length) in enumerate(zip(rows, lengths)):
+            span = slice(-length, None) if side == "left" else slice(length)
+            block[:, place, span] = [*(column[row] for column in encoded.values()), [1] * length]
+        found = forward(dict(zip(encoded, torch.from_numpy(block).to(self.device))), block[-1])
+        return found if isinstance(found, np.ndarray) else found.float().numpy(force=True)
 
     @cached_property
     def _fillers(self) -> dict[str, int | None]:
@@ -270,6 +273,6 @@ class Encoder(TextTask):
         return common[::-1] if len(common) < min(map(len, backwards)) else []
 
 
-def _in_order(results: list[torch.Tensor], rows: list[int]) -> torch.Tensor:
+def _in_order(results: list[Array], rows: list[int]) -> Array:
     """Puts results that were made in the order of `rows` back in that of the request."""
-    return torch.cat(results)[torch.tensor(rows).argsort()] if len(rows) > 1 else results[0]
+    return np.concatenate(results)[np.argsort(rows)] if len(rows) > 1 else results[0]

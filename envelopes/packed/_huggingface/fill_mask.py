@@ -29,15 +29,16 @@ class MaskFiller(Encoder):
     def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
         count = parameters.whole_number("top_k", 1, min(_MAX_PROPOSALS, len(self.tokenizer))) or _PROPOSALS
 
-        def best(tokens: dict[str, torch.Tensor], mask: torch.Tensor) -> torch.Tensor:
+        def best(tokens: dict[str, torch.Tensor], mask: Array) -> torch.Tensor:
             scores, ids = self._logits_at_mask(tokens, mask).float().softmax(1).topk(count)
             return torch.stack([scores, ids.float()], 1)
 
-        scores, ids = self.run_texts(best, [decoded("text", inputs["text"])], self.reading(parameters))[0].unbind(1)
-        words = [[self.tokenizer.decode([id]).strip() for id in row] for row in ids.long().tolist()]
+        found, _ = self.run_texts(best, [decoded("text", inputs["text"])], self.reading(parameters))
+        scores, ids = found.swapaxes(0, 1)
+        words = [[self.tokenizer.decode([id]).strip() for id in row] for row in ids.astype(int).tolist()]
         return {"token": words, "score": scores}
 
-    def _logits_at_mask(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor) -> Any:
+    def _logits_at_mask(self, tokens: dict[str, torch.Tensor], mask: Array) -> Any:
         is_masked = tokens["input_ids"] == self.tokenizer.mask_token_id
         if (is_masked.sum(1) != 1).any():
             raise RequestError(

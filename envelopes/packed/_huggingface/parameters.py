@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from envelopes._tensors.errors import RequestError, quote
-from envelopes.packed._model import check_parameter_names
+from envelopes._tensors.messages import check_parameter_names
 
 # Clients spell out their defaults. With these values, an option asks for what is done anyway.
 _IDLE_VALUES: dict[str, Any] = {

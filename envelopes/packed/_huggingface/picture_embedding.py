@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import pad
 
 from envelopes._protocols.json_tensors import LONE_INPUT
 from envelopes._protocols.notes import PROMPT_TOKENS
 from envelopes._tensors.datatypes import Array
 from envelopes._tensors.errors import ConfigError, RequestError, quote
+from envelopes.packed._huggingface.embedding import normalize
 from envelopes.packed._huggingface.encoder import EMBEDDING_PARAMETERS, Encoder
 from envelopes.packed._huggingface.parameters import TaskParameters
 from envelopes.packed._huggingface.pictures import ImageClassifier
@@ -45,7 +46,7 @@ class ImageEmbedder(ImageClassifier):
         return {_POOLED: pooled}
 
     def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
-        return _embedding(self.run_pictures(inputs["image"], _POOLED).flatten(1), parameters)
+        return _embedding(self.run_pictures(inputs["image"], _POOLED).flatten(1).numpy(), parameters)
 
 
 class TextAndImageEmbedder(Encoder, ImageEmbedder):
@@ -88,16 +89,15 @@ class TextAndImageEmbedder(Encoder, ImageEmbedder):
         features, counts = self.run_texts(self._features, [decoded(name, elements)], self.reading(parameters))
         return {**_embedding(features, parameters), PROMPT_TOKENS: counts}
 
-    def _features(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor) -> Any:
+    def _features(self, tokens: dict[str, torch.Tensor], mask: Array) -> Any:
         tokens = {name: tokens[name] for name in ("input_ids", "attention_mask") if name in tokens}
-        if (
-            self.model.config.model_type == "siglip"
-        ):  # it was trained to read its last place, whatever the text's length
+        # SigLIP was trained to read its last place, whatever the text's length.
+        if self.model.config.model_type == "siglip":
             fillers, more = {"input_ids": self.tokenizer.pad_token_id}, (0, self.max_length - mask.shape[1])
             tokens = {name: pad(ids, more, value=fillers.get(name, 0)) for name, ids in tokens.items()}
         return self.network(tokens)[_POOLED]
 
 
-def _embedding(vectors: torch.Tensor, parameters: TaskParameters) -> dict[str, Any]:
+def _embedding(vectors: Array, parameters: TaskParameters) -> dict[str, Any]:
     is_scaled = parameters.switch("normalize_embeddings") or parameters.switch("normalize")
     return {"embedding": normalize(vectors) if is_scaled else vectors}

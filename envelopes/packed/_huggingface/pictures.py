@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _TIFF_BITS, _TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
 _THRESHOLD = 0.5
 _PICTURES_PER_CPU_PASS = 4  # more would outgrow its cache, and keep small requests waiting
 _PICTURES_PER_GPU_PASS = 32
+_MOST_DECODERS = 4  # each holds a photograph, which is hundreds of times the size of the model's input
 
 
 class ImageClassifier(Task):
@@ -40,22 +42,28 @@ class ImageClassifier(Task):
         self._processor = load_processor(folder)
 
     def pixels(self, picture: Any) -> Any:
-        return self._processor(picture, return_tensors="pt")["pixel_values"]
+        """Not as a tensor: torch would wake its threads, which then spin on ONNX Runtime's cores."""
+        return self._processor(picture, return_tensors="np")["pixel_values"]
 
     def answer(self, inputs: dict[str, Array], parameters: TaskParameters) -> dict[str, Any]:
         return classified(self.run_pictures(inputs["image"], "logits"), self.model.config)
 
     def run_pictures(self, elements: Array, output: str) -> torch.Tensor:
+        def read(index: int) -> Any:
+            return self.pixels(decoded("image", index, elements[index]))
+
         results = []
         count = _PICTURES_PER_CPU_PASS if self.device.type == "cpu" else _PICTURES_PER_GPU_PASS
-        if self.rounds_by_pass or (self.graph and "optimize" not in self.recipe):  # another's graph may round too
-            count = 1
-        for part in self.in_slices(list(enumerate(elements)), count):
-            # One at a time: a decoded photograph is hundreds of times the size of the model's input.
-            pixels = [self.pixels(decoded("image", index, element)) for index, element in part]
-            for _, alike in groupby(pixels, key=torch.Tensor.size):  # a processor that does not crop keeps proportions
-                batch = torch.cat(list(alike)).to(self.device, self.model.dtype)
-                results.append(self.network({"pixel_values": batch})[output].float().cpu())
+        must_be_alone = self.rounds_by_pass or (self.graph and "optimize" not in self.recipe)  # another's may round too
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_DECODERS)) as decoders:
+            for part in self.in_slices(range(len(elements)), count):
+                pixels = list(decoders.map(read, part) if len(part) > 1 else map(read, part))
+                # A processor that does not crop keeps proportions.
+                for _, alike in groupby(pixels, key=id if must_be_alone else np.shape):
+                    batch = torch.from_numpy(np.ascontiguousarray(np.concatenate(list(alike)))).to(
+                        self.device, self.model.dtype
+                    )
+                    results.append(self.network({"pixel_values": batch})[output].float().cpu())
         return torch.cat(results)
 
 
@@ -71,7 +79,9 @@ class TimmClassifier(ImageClassifier):
 
     def pixels(self, picture: Any) -> Any:
         is_grey = self.model.config.pretrained_cfg.get("input_size", [3])[0] == 1
-        return super().pixels(picture.convert("L") if is_grey else picture)
+        return self._processor(picture.convert("L") if is_grey else picture)[
+            "pixel_values"
+        ].numpy()  # it has only torch's
 
 
 class ObjectDetector(Task):

@@ -10,6 +10,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from envelopes._tensors.datatypes import Array
@@ -83,7 +84,7 @@ class QuestionAnswerer(Encoder):
         rows, offsets = windows.pop("overflow_to_sample_mapping"), windows.pop("offset_mapping")
         found: list[list[_Span]] = [[] for _ in questions]
         declined: list[list[_Span]] = [[] for _ in questions]
-        for window, (row, logits) in enumerate(zip(rows, self.run(self._logits, windows))):
+        for window, (row, logits) in enumerate(zip(rows, torch.from_numpy(self.run(self._logits, windows)))):
             places = [place for place, sequence in enumerate(windows.sequence_ids(window)) if sequence == 1]
             if not places:
                 raise RequestError("input 'context' holds a text with no tokens")
@@ -97,10 +98,10 @@ class QuestionAnswerer(Encoder):
         # The context has no answer only if every window says so.
         return [max([*spans, min(none)] if may_decline else spans) for spans, none in zip(found, declined)]
 
-    def _logits(self, tokens: dict[str, torch.Tensor], mask: torch.Tensor) -> torch.Tensor:
+    def _logits(self, tokens: dict[str, torch.Tensor], mask: Array) -> Array:
         """[windows, max_tokens, 2], with each window's own tokens first, wherever its padding was."""
         result = self.network(tokens)
-        logits = torch.stack([result["start_logits"], result["end_logits"]], 2)
-        aligned = logits.new_zeros(len(logits), self.max_length, 2)
-        aligned[torch.arange(self.max_length, device=mask.device) < mask.sum(1, keepdim=True)] = logits[mask]
+        logits = torch.stack([result["start_logits"], result["end_logits"]], 2).float().numpy(force=True)
+        aligned = np.zeros((len(logits), self.max_length, 2), np.float32)
+        aligned[np.arange(self.max_length) < mask.sum(1, keepdims=True)] = logits[mask > 0]
         return aligned
