@@ -128,11 +128,11 @@ def _join_heads(model: Any) -> None:
         swaps_heads = operator != "Transpose" or (is_it and list(nodes[0].attributes.get_ints("perm")) == [0, 2, 1, 3])
         return nodes[0] if is_it and swaps_heads else None
 
-    def heads_in(joined: Any, split: Any) -> int | None:
-        """Their number, if the shapes are [rows, length, heads * width] and [rows, length, heads, width]."""
+    def heads_in(joined: Any, split: Any) -> int:
+        """Their number, or 0 unless the shapes are [rows, length, heads * width] and [rows, length, heads, width]."""
         one, other = list(joined.shape or ()), list(split.shape or ())
         is_known = len(one) == 3 and len(other) == 4 and all(getattr(size, "value", size) for size in one)
-        return other[2] if is_known and one[:2] == other[:2] and type(other[2]) is int else None
+        return other[2] if is_known and one[:2] == other[:2] and type(other[2]) is int else 0
 
     for node in [node for node in model.graph if node.op_type == "Attention" and len(node.outputs) == 1]:
         turns = [sole_step([value.producer()], "Transpose") for value in node.inputs[:3]]

@@ -59,7 +59,7 @@ class ImageClassifier(Task):
             for part in self.in_slices(range(len(elements)), count):
                 pixels = list(decoders.map(read, part) if len(part) > 1 else map(read, part))
                 # A processor that does not crop keeps proportions.
-                for _, alike in groupby(pixels, key=id if must_be_alone else np.shape):
+                for _, alike in groupby(pixels, key=lambda one: id(one) if must_be_alone else one.shape):
                     batch = torch.from_numpy(np.ascontiguousarray(np.concatenate(list(alike)))).to(
                         self.device, self.model.dtype
                     )
