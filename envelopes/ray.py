@@ -67,7 +67,7 @@ def app(arguments: Mapping[str, Any]) -> Any:
     return deployment.bind(words, scaling.get("max_replicas", 1) == 1)
 
 
-class _LeastBusyOfTwo(FIFOMixin, RequestRouter):
+class _LeastBusyOfTwo(FIFOMixin, RequestRouter):  # type: ignore[misc]
     """Ray's own router fills the replicas on the proxy's node to `max_ongoing_requests`, while others stand idle."""
 
     async def choose_replicas(self, candidate_replicas: list[Any], pending_request: Any = None) -> list[list[Any]]:
