@@ -1,6 +1,8 @@
 """What `envelopes serve` decides from files and settings, with no server."""
 
+import asyncio
 import json
+import time
 
 import pytest
 from support.rig import HANDLERS, SCRIPTS, archive, run_archiver
@@ -10,8 +12,10 @@ from envelopes._engine import console
 from envelopes._engine.catalogue import Catalogue
 from envelopes._engine.errors import LaunchError
 from envelopes._engine.native.pool import Gpus
+from envelopes._engine.native.scheduler import Scheduler
 from envelopes._engine.plan import plan_for
 from envelopes._engine.servable import Servable
+from envelopes._protocols.call import Call
 from envelopes._server.run.configuration import read_properties, size_limit, with_defaults
 from envelopes._server.run.preparation import first_models
 
@@ -150,3 +154,31 @@ def test_a_version_that_sleeps_after_a_failed_load_does_not_follow_the_default()
         servable.set_asleep()
     catalogue.remove(default)
     assert catalogue.lookup("m") is older
+
+
+class IdleWorker:
+    """It has just answered a batch, in a call that took long."""
+
+    is_alive, batches, call_seconds = True, (), 1.0
+
+    def __init__(self):
+        self.idle_since, self.sizes = time.monotonic() + 60, []  # so that its grace outlasts the test
+
+    def send(self, jobs):
+        self.sizes.append(len(jobs))
+
+
+@pytest.mark.parametrize(("delay", "sizes"), [(0, [[], [], [], [4]]), (1, [[1], [1, 1], [1, 1, 1], [1, 1, 1, 1]])])
+def test_with_a_delay_of_0_a_worker_waits_for_the_callers_that_it_has_answered(tmp_path, delay, sizes):
+    plan = plan_for(archive_with(tmp_path, {"batchSize": 8, "maxBatchDelay": delay}), {})
+
+    async def sizes_after_each_call():
+        scheduler, worker, found = Scheduler(Servable("m", "1.0", plan)), IdleWorker(), []
+        scheduler.workers, scheduler.awaited = [worker], 4
+        for _ in range(4):
+            scheduler.submit(Call("", {}, "", (), 0))
+            await asyncio.sleep(0)
+            found.append(worker.sizes[:])
+        return found
+
+    assert asyncio.run(sizes_after_each_call()) == sizes

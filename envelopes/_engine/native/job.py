@@ -25,6 +25,7 @@ class Queue(Protocol):
     """What jobs and workers ask of their model's scheduler."""
 
     workers_pause: bool
+    awaited: int
 
     def dispatch(self) -> None: ...
 

@@ -15,6 +15,7 @@ from envelopes._engine.servable import Servable
 from envelopes._protocols.call import Call
 
 _QUICK_SECONDS = 0.001
+_LONGEST_GRACE_SECONDS = 0.005
 _BATCHES_IN_HAND = 4  # one that runs, one sent ahead, and two that pass
 _LEAST_SLOTS = 16
 _ASYNC_SLOTS = 1024
@@ -37,6 +38,7 @@ class Scheduler:
         assert servable.plan is not None
         self.workers: list[Worker] = []  # those that take new batches
         self.workers_pause = False
+        self.awaited = 0  # of the callers whom a worker has just answered, how many have yet to call again
         self._servable, self._config = servable, servable.plan.archive.config
         self._is_async = bool(self._config.get("asyncCommunication"))
         self._uses_tickets = self._config.get("useJobTicket") is True
@@ -44,8 +46,9 @@ class Scheduler:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
         self._batch_size = servable.settings.batch_size
-        # TorchServe takes 0 for its default, so 1 is how an archive asks for no wait.
+        # TorchServe takes 0 for its default, so 1 is how an archive asks for no wait at all.
         self._delay = servable.settings.max_batch_delay / 1000 if servable.settings.max_batch_delay > 1 else 0
+        self._has_grace = not servable.settings.max_batch_delay and self._batch_size > 1 and not self._is_async
         self.slots = max(
             _BATCHES_IN_HAND * self._batch_size, _ASYNC_SLOTS if self._is_async else _LEAST_SLOTS
         )  # of a worker
@@ -68,7 +71,10 @@ class Scheduler:
         waiting[job] = None
         if self._patience:
             job.expiry = self._loop.call_later(self._patience, self._expire, job)
-        if not count or count + 1 == self._batch_size or self.workers_pause:  # else it waits for what others wait for
+        self.awaited -= 1
+        if not self.awaited and count and self._has_grace:
+            self.dispatch(is_due=True)
+        elif not count or count + 1 == self._batch_size or self.workers_pause:  # else it waits for what others wait for
             self.dispatch()
         return job
 
@@ -86,7 +92,8 @@ class Scheduler:
                 if self.workers_pause:
                     self._let_small_ones_pass()
                 return
-            if not (is_full or is_due or (not self._delay and first.arrived < worker.idle_since)):
+            has_delay = self._delay or (self._has_grace and self.awaited > 0)
+            if not (is_full or is_due or (not has_delay and first.arrived < worker.idle_since)):
                 if self._timer is None:
                     # Even with no delay, requests that have been read together get the chance to join.
                     self._wake_at(self._due_time(first, worker))
@@ -117,7 +124,12 @@ class Scheduler:
     def _due_time(self, first: Job, worker: Worker) -> float:
         """A worker that comes free also waits for the callers whom it has just answered. Their company can save no
         more than one call, so it waits no longer than a call takes.
+
+        A delay of 0 leaves it a short grace for that. With none, callers would settle into two groups that take turns,
+        and each group would pay a call's fixed cost, which for a table's model is most of it.
         """
+        if self._has_grace and self.awaited > 0:
+            return worker.idle_since + min(_LONGEST_GRACE_SECONDS, worker.call_seconds / 2)
         due = first.arrived + self._delay
         return due if self._is_async else max(due, worker.idle_since + min(self._delay, worker.call_seconds))
 

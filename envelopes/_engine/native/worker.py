@@ -319,7 +319,7 @@ class Worker:
             lane.end = max(lane.end, replies_end)
             self._board.free_lane(lane)
         if not self.batches:
-            self.idle_since = time.monotonic()
+            self.idle_since, self._scheduler.awaited = time.monotonic(), len(slots)
         if not self._jobs:
             self.is_reserved = False
 
