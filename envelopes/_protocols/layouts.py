@@ -1,6 +1,6 @@
-"""What is kept of a small request, for the next one that differs from it only in its id and its numbers.
+"""What is kept of a small request, for the next one that differs from it only in its id and its values.
 
-Callers repeat themselves, and checking a small request costs several times as much as reading its numbers. So a codec
+Callers repeat themselves, and checking a small request costs several times as much as reading its values. So a codec
 may split a message into its id, its data, and its head, which is all the rest. A `Layout` holds what followed from
 the head. It has no rules of its own: it is kept only if it reads the first request, and writes the first reply of
 each shape, exactly as the codec did. Whatever it declines goes through the codec, which alone words errors.
@@ -16,7 +16,8 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 
 from envelopes._protocols.model import Model
-from envelopes._tensors.datatypes import DATATYPES, DTYPES, Array
+from envelopes._schema.signature import Signature
+from envelopes._tensors.datatypes import DATATYPES, DTYPES, Array, bytes_array
 from envelopes._tensors.messages import Reply, Request
 from envelopes._tensors.values import NUMBERS, STRUCT_CODES
 
@@ -28,12 +29,13 @@ MAX_BYTES = 4096  # of a request's JSON. Past this, the checks are a small part 
 MAX_RAW_BYTES = 1 << 20  # the same for a request with raw tensors
 _MAX_OUTPUT_BYTES = 1 << 20  # of a run
 _MOST_WRITERS = 64
+_LISTED = frozenset({*STRUCT_CODES, "BYTES"})
 _BUFFERS = (bytes, bytearray, memoryview)
 _UNCHECKED = frozenset(DTYPES) - {"BOOL", "BYTES"}  # any bytes of the right length are values of these
 
 
 class Codec(NamedTuple):
-    """The `reply_options` of its requests must have a method `for_id`, which gives a copy with another id."""
+    """The `reply_options` of its requests must have `wanted`, and `for_id`, which gives a copy with another id."""
 
     split: Callable[[Any, Mapping[str, str]], Split | None]  # takes a body, which it leaves as it is, and headers
     declared: Callable[[bytes], Sequence[Spec] | None]  # a head's inputs; None if it may stand for others too
@@ -46,27 +48,32 @@ class Layout:
     def __init__(self, codec: Codec, request: Request, row_count: int, key: Hashable) -> None:
         self.row_count = row_count
         self.key = key
-        self.writers: dict[Hashable, Writer | None] = {}  # by the form of a run's outputs
+        self.writers: dict[Hashable, tuple[Writer, list[str]] | None] = {}  # by a run's form; with what each writes
         self._codec = codec
         self._request = request._replace(inputs={})
         self._inputs: list[tuple[str, Any, Any, Any]] = []
 
-    def learn_inputs(self, split: Split, arrays: Mapping[str, Any]) -> bool:
-        """Whether it can be kept. `arrays` are those that the handler got for the request."""
+    def learn_inputs(self, split: Split, arrays: Mapping[str, Any], takes: Signature) -> bool:
+        """Whether it can be kept. `arrays` are those that the handler got for the request.
+
+        What becomes of an input whose datatype is not the schema's may depend on its values.
+        """
         head, _, data = split
         declared = self._codec.declared(head)
         if not declared or list(arrays) != [name for name, _, _ in declared]:
             return False
         for (name, datatype, shape), one in zip(declared, data):
             array, is_list = arrays[name], type(one) is list
-            if datatype not in (STRUCT_CODES if is_list else _UNCHECKED) or type(array) is not np.ndarray:
+            if type(array) is not np.ndarray or takes.datatype_of(name) not in (None, datatype):
                 return False
-            if (array.dtype, array.shape) != (DTYPES[datatype], shape) or not array.size:
+            if DATATYPES.get(array.dtype) != datatype or not 0 < array.size == math.prod(shape):
                 return False
-            size = struct.Struct(f"={array.size}{STRUCT_CODES[datatype]}").pack if is_list else array.nbytes
-            self._inputs.append((name, array.shape, array.dtype, size))
+            if datatype not in (_LISTED if is_list else _UNCHECKED):
+                return False
+            pack = struct.Struct(f"={array.size}{STRUCT_CODES[datatype]}").pack if datatype in STRUCT_CODES else None
+            self._inputs.append((name, array.shape, array.dtype, pack if is_list else array.nbytes))
         own = self.arrays(data)
-        return own is not None and all(own[name].tobytes() == array.tobytes() for name, array in arrays.items())
+        return own is not None and all(_contents(own[name]) == _contents(array) for name, array in arrays.items())
 
     def arrays(self, data: list[Any]) -> dict[str, Array] | None:
         arrays = {}
@@ -74,6 +81,11 @@ class Layout:
             if type(size) is int:
                 if type(one) not in _BUFFERS or len(one) != size:
                     return None
+            elif size is None:  # an empty text may stand for a missing one
+                if type(one) is not list or set(map(type, one)) != {str} or "" in one or len(one) != math.prod(shape):
+                    return None
+                arrays[name] = bytes_array([text.encode() for text in one], shape)
+                continue
             elif type(one) is not list or not NUMBERS.issuperset(map(type, one)):
                 return None
             else:
@@ -90,9 +102,15 @@ class Layout:
 
     def learn_reply(self, form: Hashable, outputs: Mapping[str, Array], id: str, reply: Reply, model: Model) -> None:
         if len(self.writers) < _MOST_WRITERS:
-            specs = [(name, DATATYPES[array.dtype], array.shape) for name, array in outputs.items()]
-            write = self._codec.writer(self._request.reply_options, specs, model)
-            self.writers[form] = write if write and write(id, list(outputs.values())) == reply else None
+            options = self._request.reply_options
+            names = [one.name for one in options.wanted] or list(outputs)
+            specs = [(name, DATATYPES[outputs[name].dtype], outputs[name].shape) for name in names]
+            is_as_declared = all(
+                model.gives.datatype_of(name) in (None, DATATYPES[array.dtype]) for name, array in outputs.items()
+            )
+            write = self._codec.writer(options, specs, model) if is_as_declared else None
+            is_same = write and write(id, [outputs[name] for name in names]) == reply
+            self.writers[form] = (write, names) if write and is_same else None
 
 
 def form_of(outputs: Mapping[str, Any], is_cut: bool) -> Hashable | None:
@@ -105,6 +123,10 @@ def form_of(outputs: Mapping[str, Any], is_cut: bool) -> Hashable | None:
             return None
         form += (name, array.dtype, array.shape[is_cut:])
     return form
+
+
+def _contents(array: Array) -> Any:
+    return array.tolist() if array.dtype == object else array.tobytes()
 
 
 def byte_count(spec: Spec) -> int:

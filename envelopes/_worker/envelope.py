@@ -110,8 +110,7 @@ def _batcher(envelope: Envelope, context: Any) -> Batcher | None:
         describe = calls.describe
     own_parser = None if type(envelope).parse_input is Envelope.parse_input else envelope.parse_input
     is_built_in = own_parser is None and type(envelope).format_output is Envelope.format_output
-    keeps_layouts = is_built_in and not takes_rows and not model.takes.follows_pandas  # whose checks read the values
-    reader = Reader(model, context, binding.dialect, own_parser, keeps_layouts)
+    reader = Reader(model, context, binding.dialect, own_parser, keeps_layouts=is_built_in and not takes_rows)
     is_awaited = inspect.iscoroutinefunction(handle) and asyncio._get_running_loop() is not None
     is_async = is_awaited or (context.model_yaml_config or {}).get("asyncCommunication")
     contexts = OverlappingContexts(getattr(handle, "__self__", None)) if is_async else None

@@ -78,7 +78,8 @@ class Reader:
         """`call` has been read in full, and is ready."""
         codec, options_class = self._codecs[call.dialect]
         layout = Layout(codec, call.request, call.row_count, call.key)
-        is_fit = type(call.request.reply_options) is options_class and layout.learn_inputs(new.split, call.payload)
+        is_usual = type(call.request.reply_options) is options_class
+        is_fit = is_usual and layout.learn_inputs(new.split, call.payload, self._model.takes)
         if len(self._layouts) == _MOST_LAYOUTS:
             self._layouts.clear()
         self._layouts[new.key] = layout if is_fit else None

@@ -106,8 +106,9 @@ class TensorCalls(HandlerCalls):
         if layout is None or type(part) is Reply or not part[1] or call._status_code != 200 or part[0].parameters:
             return super().answer(call, part)
         values, form, rows = part
-        if write := layout.writers.get(form):
-            reply = write(call.reply_id, [array[rows] for array in values.values()] if rows else [*values.values()])
+        if writer := layout.writers.get(form):
+            write, names = writer
+            reply = write(call.reply_id, [values[name][rows] if rows else values[name] for name in names])
             if len(reply.body) > self._reply_limit:
                 self.check_reply_size(len(reply.body))
             return call.outgoing(reply) if call._response_header else reply

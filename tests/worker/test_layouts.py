@@ -12,6 +12,9 @@ from support.wire import JSON, entry, predicting, v2
 
 from envelopes import Envelope, Outputs, RequestError, Schema
 from envelopes._protocols import oip
+from envelopes._schema.schema import assemble
+from envelopes._schema.signature import FRAME, Signature
+from envelopes._schema.spec import TensorSpec
 from envelopes.testing import LocalModel, message
 
 
@@ -158,8 +161,43 @@ def test_both_ways_agree_in_binary(pairs, result, schema):
         assert short.send_batch(sent) == long.send_batch(sent)
 
 
+TABLE = Signature(
+    tuple(TensorSpec(name, datatype, (-1,)) for name, datatype in [("text", "BYTES"), ("count", "INT64")]), None, FRAME
+)
+
+
+@given(
+    sent=st.lists(
+        st.tuples(mostly("a", "é", "", "\0", "YQ==", '"a"', None, 1), mostly(1, 1.5, 2.0, None, True, 2**53 + 1)),
+        min_size=2,
+        max_size=6,
+    ),
+    shape=st.sampled_from([[1], [1, 1]]),
+    datatype=st.sampled_from(["INT64", "FP64"]),
+    content_type=mostly(None, "str", "base64", "pd_json"),
+    asked=mostly([], ["half"], ["half", "length"]),
+)
+def test_both_ways_agree_on_a_table(sent, shape, datatype, content_type, asked):
+    def predict(inputs, parameters):
+        told = [len(repr((text, inputs["count"].dtype))) for text in inputs["text"]]
+        return {"length": np.array(told), "half": inputs["count"] / 2}
+
+    gives = Signature(tuple(TensorSpec(name, "INT64", (-1,)) for name in ("length", "half")), None, FRAME)
+    handler = predicting(predict, assemble(TABLE, gives, {}))
+    short, long = LocalModel(handler), LocalModel(handler, LongWay)
+    marked = {"parameters": {"content_type": content_type}} if content_type else {}
+    for text, count in sent:
+        inputs = [entry("text", [text], shape, "BYTES", **marked), entry("count", [count], shape, datatype)]
+        request = message(json.dumps({"inputs": inputs, "outputs": [{"name": name} for name in asked]}), JSON, "id")
+        assert short.send(request) == long.send(request)
+
+
 def small_json(number):
     return v2(entry("x", [number], [1, 1]))
+
+
+def small_text(number):
+    return v2(entry("x", [str(number)], [1], "BYTES"))
 
 
 def small_binary(number):
@@ -167,7 +205,7 @@ def small_binary(number):
     return message(*framed(document, bytes([number])))
 
 
-@pytest.mark.parametrize("request_for", [small_json, small_binary])
+@pytest.mark.parametrize("request_for", [small_json, small_text, small_binary])
 @pytest.mark.parametrize(("dialect", "expected"), [("auto", 1), (LongWay, 3)])
 def test_only_the_first_of_a_layout_goes_the_long_way(monkeypatch, dialect, expected, request_for):
     seen, from_frame = [], oip.from_frame
