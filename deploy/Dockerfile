@@ -20,7 +20,7 @@ RUN case "${JAVA}" in \
     && useradd --uid 1000 --create-home serve
 
 # TorchServe's vision handlers import captum. The import fails the build if torch and torchvision do not match.
-ARG EXTRAS=serve,huggingface
+ARG EXTRAS=serve,huggingface,onnx
 COPY setup.py pyproject.toml README.md /src/
 COPY envelopes /src/envelopes
 COPY torchserve_hooks /src/torchserve_hooks

@@ -8,7 +8,7 @@ from support.wire import Echo
 from envelopes._tensors.settings import Settings
 from envelopes.testing import LocalModel
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 # The other pages' examples need a server, and run with the tests of their subjects.

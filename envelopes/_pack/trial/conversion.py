@@ -145,7 +145,7 @@ def _join_heads(model: Any) -> None:
         if all(heads) and heads_in(join.outputs[0], join.inputs[0]):
             for place, split in enumerate(splits):
                 node.replace_input_with(place, split.inputs[0])
-            for name, count in zip(("q_num_heads", "kv_num_heads"), heads):
+            for name, count in zip(("q_num_heads", "kv_num_heads"), filter(None, heads)):
                 node.attributes[name] = onnx_ir.AttrInt64(name, count)
             node.outputs[0].shape = join.outputs[0].shape
             join.outputs[0].replace_all_uses_with(node.outputs[0])

@@ -55,14 +55,14 @@ class ImageClassifier(Task):
         results = []
         count = _PICTURES_PER_CPU_PASS if self.device.type == "cpu" else _PICTURES_PER_GPU_PASS
         must_be_alone = self.rounds_by_pass or (self.graph and "optimize" not in self.recipe)  # another's may round too
+        key: Any = id if must_be_alone else np.shape
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_DECODERS)) as decoders:
             for part in self.in_slices(range(len(elements)), count):
                 pixels = list(decoders.map(read, part) if len(part) > 1 else map(read, part))
                 # A processor that does not crop keeps proportions.
-                for _, alike in groupby(pixels, key=lambda one: id(one) if must_be_alone else one.shape):
-                    batch = torch.from_numpy(np.ascontiguousarray(np.concatenate(list(alike)))).to(
-                        self.device, self.model.dtype
-                    )
+                for _, alike in groupby(pixels, key):
+                    joined = np.ascontiguousarray(np.concatenate(list(alike)))
+                    batch = torch.from_numpy(joined).to(self.device, self.model.dtype)
                     results.append(self.network({"pixel_values": batch})[output].float().cpu())
         return torch.cat(results)
 
