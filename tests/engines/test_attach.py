@@ -147,7 +147,7 @@ def test_a_rollout_a_rollback_and_a_dead_model_behind_it(tmp_path):
         with traffic(running.url) as answers:
             manage("POST", "/models?url=m2.mar&initial_workers=1")
             manage("PUT", "/models/m/2.0/set-default")
-            wait_for(lambda: said(running.url) == "two m 2.0")
+            wait_for(lambda: "two m 2.0" in answers)
             manage("PUT", "/models/m/1.0/set-default")
             manage("DELETE", "/models/m/2.0")
             manage("POST", "/models?url=m2.mar&initial_workers=1")  # before the gateway has seen it go

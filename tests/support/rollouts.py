@@ -52,7 +52,7 @@ def managed(store, *flags, **keywords):
 @contextlib.contextmanager
 def traffic(url, callers=4):
     """Yields a count of the answers' texts. Meanwhile every request, and every probe of readiness, must succeed."""
-    answers, failures, done = [], [], threading.Event()
+    counts, failures, done, counting = Counter(), [], threading.Event(), threading.Lock()
 
     def repeat(method, path, pause):
         with requests.Session() as session:
@@ -65,10 +65,11 @@ def traffic(url, callers=4):
                 if not response.ok:
                     failures.append(f"{path} {response.status_code} {response.text}")
                 elif method == "POST":
-                    answers.append(response.text)
+                    with counting:
+                        counts[response.text] += 1
 
     work = [("POST", "/predictions/m", 0.001)] * callers + [("GET", "/v2/health/ready", 0.02)]
-    threads, counts = [threading.Thread(target=repeat, args=one) for one in work], Counter()
+    threads = [threading.Thread(target=repeat, args=one) for one in work]
     for thread in threads:
         thread.start()
     try:
@@ -77,6 +78,5 @@ def traffic(url, callers=4):
         done.set()
         for thread in threads:
             thread.join()
-    counts.update(answers)
     assert not failures, Counter(failures)
-    assert answers
+    assert counts
