@@ -13,6 +13,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
+from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,7 @@ class Scorer:
                 raise RequestError(f"column {quote(name)}: the model was trained with no {quote(others.tolist()[0])}")
             columns[name] = pandas.Categorical.from_codes(codes, dtype=dtype)
         frame = data_frame(columns, self._recipe["texts"])
+        frame.columns = _labels(tuple(columns))
         return frame if form == "frame" else frame.to_numpy()
 
     def _outputs(self, table: Any) -> dict[str, Any]:
@@ -109,6 +111,14 @@ class Scorer:
                 return {"prediction": prediction, **{f"probabilities-{at}": one for at, one in enumerate(scores)}}
             scores = np.stack(scores, axis=1)
         return {"prediction": prediction} if scores is None else {"prediction": prediction, "probabilities": scores}
+
+
+@lru_cache(maxsize=8)
+def _labels(names: tuple[str, ...]) -> Any:
+    """scikit-learn looks columns up again and again, which is slow in a new index of Arrow's strings."""
+    import pandas
+
+    return pandas.Index(names, object)
 
 
 def library_of(value: Any) -> str:
