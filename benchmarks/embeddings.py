@@ -5,7 +5,7 @@ give the same vectors. The other two need libraries of their own:
 
     python -m venv infinity && python -m venv fastembed && fastembed/bin/pip install fastembed
     infinity/bin/pip install 'torch<2.9' 'infinity-emb[server,optimum]' 'optimum<2' 'transformers<4.49' 'click<8.2'
-    PYTHONPATH=tests python -m benchmarks.embeddings --infinity infinity --fastembed fastembed
+    python -m benchmarks.embeddings --infinity infinity --fastembed fastembed
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 from envelopes._engine.torchserve.process import HEAP_FLAGS
 
 _WORKLOADS = ("small-json", "image-json", "echo-json", "image-binary")
-_SECONDS = 3
+_SECONDS = 1
 # Each adds to those above it.
 _STEPS: dict[str, dict[str, Any]] = {
     "TorchServe's defaults": {"model_log": None},

@@ -29,7 +29,7 @@ from benchmarks.workloads import WORKLOADS
 
 WORKLOAD = WORKLOADS["small-json"]
 ORIGIN = "https://app.example.com"
-HEADERS = {"Authorization": "Bearer key", "Origin": ORIGIN}  # sent to all, so that each parses the same bytes
+HEADERS = {"Authorization": "Bearer key"}  # sent to all, so that each parses the same bytes
 _SECONDS = 3  # so that the handshakes with which wrk begins count for little
 _SETTLE_SECONDS = 0.3  # for the last lines and spans, which count too
 
@@ -81,6 +81,8 @@ def _answered(server: Gateway, folder: Path) -> float:
 
 def _microseconds_a_request(server: Gateway, folder: Path) -> float:
     process, (body, headers) = psutil.Process(server.process.pid), WORKLOAD.request()
+    # Any other server would refuse a page's request.
+    headers["Origin" if "--cors-origin" in process.cmdline() else "Source"] = ORIGIN
     answered, spent = _answered(server, folder), sum(process.cpu_times()[:2])
     http_load(server.url + WORKLOAD.path, body, {**headers, **HEADERS}, WORKLOAD.connections, _SECONDS)
     time.sleep(_SETTLE_SECONDS)
@@ -89,7 +91,7 @@ def _microseconds_a_request(server: Gateway, folder: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--against", type=Path, help="another checkout, to be run with everything off")
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:

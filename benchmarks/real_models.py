@@ -1,6 +1,6 @@
 """An embedder, a reranker and ResNet-50, packed and served with no flags, beside direct calls. Needs wrk.
 
-    PYTHONPATH=tests python -m benchmarks.real_models --levels bf16 int8 --plugin
+    python -m benchmarks.real_models --levels bf16 int8 --plugin
 
 A request holds one input. A direct call tokenizes or decodes too, and gets all its callers' inputs as one batch.
 ONNX Runtime is called with its default settings, on the graph that `pack` made.

@@ -5,7 +5,7 @@ the same release of scikit-learn as here:
 
     uv venv mlserver
     uv pip install --python mlserver/bin/python mlserver mlserver-sklearn httptools 'uvloop<0.22' scikit-learn==OURS
-    PYTHONPATH=tests python -m benchmarks.table_model --mlserver mlserver/bin/mlserver
+    python -m benchmarks.table_model --mlserver mlserver/bin/mlserver
 """
 
 from __future__ import annotations
