@@ -33,19 +33,22 @@ _SENTENCE_FILES = (
 )
 
 
-def add_external_data(model: Path, stage: Stage) -> None:
+def add_external_data(model: Path, stage: Stage) -> Any:
+    """Gives the model that it read, or None without the onnx extra."""
     if importlib.util.find_spec("onnx") is None:
-        return  # a handler of the user's does not need the extra, and takes such files from --extra-files
-    for location in sorted(set(_locations(read_model(model)))):
+        return None  # a handler of the user's does not need the extra, and takes such files from --extra-files
+    parsed = _read_model(model)
+    for location in sorted(set(_locations(parsed))):
         name = PurePosixPath(location.replace("\\", "/"))
         if name.is_absolute() or ".." in name.parts:
             raise PackError(f"{model} keeps weights outside its folder, in {location!r}; save them beside it")
         if not (model.parent / name).is_file():
             raise PackError(f"{model} keeps weights in {location!r}, which is missing; put that file beside it")
         stage.add(model.parent / name, str(name))
+    return parsed
 
 
-def read_model(path: Path) -> Any:
+def _read_model(path: Path) -> Any:
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -72,12 +75,12 @@ def add_graph(source: ModelSource, folder: Path, stage: Stage, config: Mapping[s
         raise PackError(f"{source.name} has no model.safetensors or pytorch_model.bin, which {kind} needs")
     path = _graph_file(source, folder)
     stage.add(path, "model.onnx")
-    add_external_data(path, stage)
+    parsed = add_external_data(path, stage)
     if not kind:
         return {}
-    if importlib.util.find_spec("onnx") is None:
+    if parsed is None:
         raise PackError(f"{source.name} is an ONNX model; install torchserve-envelopes[onnx]")
-    graph = read_model(path).graph
+    graph = parsed.graph
     inputs = {one.name for one in graph.input} - {one.name for one in graph.initializer}
     outputs = {one.name for one in graph.output}
     if "input_ids" in inputs and not outputs & _OUTPUTS[kind]:  # exported without the head that it was trained with

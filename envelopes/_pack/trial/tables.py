@@ -140,9 +140,8 @@ def _inputs(bench: Workbench, model: Any, survey: _Survey, has_names: bool) -> t
 def _sample(bench: Workbench, takes: Signature, unused: Sequence[str], survey: _Survey) -> Call:
     whole = replace(takes, specs=(*takes.specs, *(TensorSpec(name, "BYTES", (-1,)) for name in unused)))
     for call in sample_calls(bench.plan.samples, whole):
-        return conforming([_first_rows({name: call[name] for name in call if name not in unused}, _TRIED_ROWS)], takes)[
-            0
-        ]
+        used = {name: call[name] for name in call if name not in unused}
+        return conforming([_first_rows(used, _TRIED_ROWS)], takes)[0]
     call = {spec.name: made_up_tensor(spec, takes) for spec in takes.specs}
     return {**call, **{name: Tensor(name, [value]) for name, value in survey.examples.items()}}
 
