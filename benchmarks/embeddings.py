@@ -15,7 +15,6 @@ import base64
 import contextlib
 import http.client
 import json
-import os
 import shutil
 import statistics
 import subprocess
@@ -28,11 +27,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import requests
 from huggingface_hub import hf_hub_download
 from support.gateway import gateway
-from support.rig import SCRIPTS, free_ports, stop, wait_for
+from support.rig import SCRIPTS, free_ports
 
+from benchmarks import peers
 from benchmarks.servers import MODELS
 from benchmarks.tables import print_heading, print_row
 
@@ -159,25 +158,14 @@ def _infinity(home_of_python: Path, folder: Path) -> Iterator[int]:
     command = [home_of_python.absolute() / "bin/infinity_emb", "v2", "--engine=optimum", "--device=cpu"]
     command += [f"--served-model-name={_NAME}", "--pooling-method=mean", "--model-id=."]  # no other path will load
     command += ["--host=127.0.0.1", f"--port={port}", "--url-prefix=/v1", "--log-level=warning", "--no-model-warmup"]
-    with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryDirectory() as home:
         no_telemetry = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0"}
-        environment = {**os.environ, **no_telemetry, "INFINITY_HOME": home, "HF_HOME": home, "HF_HUB_OFFLINE": "1"}
-        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-
-        def output() -> str:
-            log.seek(0)
-            return log.read()
-
-        def answers() -> bool:
-            assert process.poll() is None, output()
-            return requests.get(f"http://127.0.0.1:{port}/health", timeout=10).ok
-
-        try:
-            wait_for(answers, 300, output)
-            assert any(Path(home).rglob("*_optimized.onnx")), f"Infinity could not optimize its graph: {output()}"
+        variables = {**no_telemetry, "INFINITY_HOME": home, "HF_HOME": home, "HF_HUB_OFFLINE": "1"}
+        with peers.running(command, port, "/health", variables, folder, 300) as (_, log):
+            assert any(Path(home).rglob("*_optimized.onnx")), (
+                f"Infinity could not optimize its graph: {log.read_text()}"
+            )
             yield port
-        finally:
-            stop(process)
 
 
 if __name__ == "__main__":

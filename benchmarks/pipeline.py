@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -15,8 +13,9 @@ import click
 import numpy as np
 import requests
 from support.gateway import gateway
-from support.rig import archive, free_ports, stop, wait_for
+from support.rig import archive, free_ports
 
+from benchmarks import peers
 from benchmarks.load import Load, http_load, in_turns
 from benchmarks.servers import MODELS
 from benchmarks.tables import LATENCY_CORNER, print_heading, print_row
@@ -60,10 +59,11 @@ def main(triton: str | None, bentoml: str | None, seconds: int) -> None:
         url = stack.enter_context(_ours(home))
         routes = {f"envelopes, {name}": f"{url}/v2/models/{name}/infer" for name in ("plain", "async")}
         if triton:
-            url = stack.enter_context(_triton(triton, home / "triton"))
+            url, _ = stack.enter_context(_triton(triton, home / "triton"))
             routes |= {f"Triton, {name}": f"{url}/v2/models/{name}/infer" for name in ("ensemble", "bls")}
         if bentoml:
-            routes["BentoML"] = stack.enter_context(_bentoml(bentoml, home)) + "/run"
+            url, _ = stack.enter_context(_bentoml(bentoml, home))
+            routes["BentoML"] = f"{url}/run"
         columns = [
             in_turns({name: _checked_load(url, shape) for name, url in routes.items()}, callers, seconds, 5, 3)
             for shape, callers in WORKLOADS.values()
@@ -101,7 +101,7 @@ def _ours(home: Path) -> Iterator[str]:
         yield server.url
 
 
-def _triton(program: str, repository: Path) -> contextlib.AbstractContextManager[str]:
+def _triton(program: str, repository: Path) -> contextlib.AbstractContextManager[tuple[str, Path]]:
     for name, code in {**{f"step{number}": _TRITON_STEP for number in range(3)}, "bls": _TRITON_BLS}.items():
         (repository / name / "1").mkdir(parents=True)
         (repository / name / "1" / "model.py").write_text(_TRITON_MODEL.format(code))
@@ -118,26 +118,14 @@ def _triton(program: str, repository: Path) -> contextlib.AbstractContextManager
     (port,) = free_ports(1)
     flags = [f"--model-repository={repository}", "--http-address=127.0.0.1", f"--http-port={port}"]
     flags += [f"--allow-{name}=false" for name in ("grpc", "metrics", "sagemaker", "vertex-ai")]
-    return _running([program, *flags, "--disable-auto-complete-config"], port, "/v2/health/ready", {})
+    return peers.running([program, *flags, "--disable-auto-complete-config"], port, "/v2/health/ready", {})
 
 
-def _bentoml(program: str, home: Path) -> contextlib.AbstractContextManager[str]:
+def _bentoml(program: str, home: Path) -> contextlib.AbstractContextManager[tuple[str, Path]]:
     (port,) = free_ports(1)
     command = [program, "serve", "bentoml_steps:Pipeline", "--working-dir", str(MODELS)]
     variables = {"BENTOML_DO_NOT_TRACK": "True", "BENTOML_HOME": str(home / "bentoml")}
-    return _running([*command, "--host", "127.0.0.1", "--port", str(port)], port, "/readyz", variables)
-
-
-@contextlib.contextmanager
-def _running(command: list[str], port: int, path: str, variables: dict[str, str]) -> Iterator[str]:
-    url, variables = f"http://127.0.0.1:{port}", {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", **variables}
-    with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
-        try:
-            wait_for(lambda: requests.get(url + path, timeout=10).ok, 120, Path(log.name).read_text)
-            yield url
-        finally:
-            stop(process)
+    return peers.running([*command, "--host", "127.0.0.1", "--port", str(port)], port, "/readyz", variables)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -31,8 +30,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from support.gateway import gateway
-from support.rig import SCRIPTS, free_ports, stop, wait_for
+from support.rig import SCRIPTS, free_ports
 
+from benchmarks import peers
 from benchmarks.load import http_load, in_turns
 from benchmarks.tables import LATENCY_CORNER, print_heading, print_row
 
@@ -100,15 +100,9 @@ def _mlserver(command: Path, home: Path, workers: int) -> Iterator[str]:
     model = {"name": "churn", "implementation": "mlserver_sklearn.SKLearnModel"}
     model |= {"parameters": {"uri": str(home / "churn.joblib")}, "max_batch_size": _CALLERS, "max_batch_time": 0.005}
     (folder / "model-settings.json").write_text(json.dumps(model))
-    url, environment = f"http://127.0.0.1:{http_port}", {**os.environ, **_ONE_THREAD, "OTEL_SDK_DISABLED": "true"}
-    with (folder / "log").open("w") as log:
-        arguments = [command.absolute(), "start", "."]
-        process = subprocess.Popen(arguments, cwd=folder, env=environment, stdout=log, stderr=log)
-    try:
-        wait_for(lambda: requests.get(f"{url}/v2/models/churn/ready", timeout=10).ok, 60, (folder / "log").read_text)
+    variables, probe = {**_ONE_THREAD, "OTEL_SDK_DISABLED": "true"}, "/v2/models/churn/ready"
+    with peers.running([command.absolute(), "start", "."], http_port, probe, variables, folder, 60) as (url, _):
         yield url
-    finally:
-        stop(process)
 
 
 if __name__ == "__main__":
