@@ -34,6 +34,7 @@ from envelopes._tensors.json_writer import text_or_base64
 from envelopes._tensors.media import JSON_LINES_TYPES, NPZ
 from envelopes._tensors.messages import Message
 from envelopes._tensors.tensor import Tensor
+from envelopes._tensors.values import NUMBERS
 
 TOLERANCE = 1e-5
 
@@ -46,7 +47,6 @@ _ID_KEYS = ("id", "request_id", "requestId")
 _V2_NAMES = ("model_name", "model_version")
 _OPENAI_STAMPS = ("model", "created", "system_fingerprint")
 _HOW_IT_TRAVELLED = ("content_type", "binary_data_size")
-_NUMBERS = frozenset({int, float})
 _SHOWN_BEFORE = 20  # characters, before the place where two long texts part
 _SHORT_TEXT = 60
 
@@ -208,7 +208,7 @@ def differences(a: Any, b: Any, tolerance: float, path: str = "") -> Iterator[Di
                 yield from differences(a[key], b[key], tolerance, inner)
     elif isinstance(a, list) and isinstance(b, list):
         yield from _list_differences(a, b, tolerance, path)
-    elif type(a) in _NUMBERS and type(b) in _NUMBERS:
+    elif type(a) in NUMBERS and type(b) in NUMBERS:
         if gap := _gap(a, b, tolerance):
             yield Difference(f"{where}: {_versus(a, b)}", gap)
     elif type(a) is not type(b):
@@ -251,7 +251,7 @@ def _as_grid(values: list[Any]) -> tuple[list[int], list[Any]]:
 
 
 def _are_numbers(values: list[Any]) -> bool:
-    return _NUMBERS.issuperset(map(type, values))
+    return NUMBERS.issuperset(map(type, values))
 
 
 def _gap(a: float, b: float, tolerance: float) -> float:

@@ -28,18 +28,22 @@ _SERVER_KEYS = {
     "default_startup_timeout": ("startup_timeout",),
     "job_queue_size": ("queue_size",),
 }
-ONE_FOR_EACH_DEVICE = -1  # as a number of workers; one where there is no GPU
+_ONE_FOR_EACH_DEVICE = -1  # as a number of workers; one where there is no GPU
 
 
 class ModelSettings(NamedTuple):
-    min_workers: int = ONE_FOR_EACH_DEVICE
-    max_workers: int = ONE_FOR_EACH_DEVICE
+    min_workers: int = _ONE_FOR_EACH_DEVICE
+    max_workers: int = _ONE_FOR_EACH_DEVICE
     batch_size: int = 1
     max_batch_delay: int = 100  # milliseconds
     response_timeout: int = 120  # seconds
     startup_timeout: int = 120  # seconds
     queue_size: int = 1000
     client_timeout: int = 0  # milliseconds; 0 is none
+
+    def with_workers(self, least: int, most: int, gpu_count: int) -> ModelSettings:
+        least = (gpu_count or 1) if least == _ONE_FOR_EACH_DEVICE else least
+        return self._replace(min_workers=least, max_workers=max(least, most))
 
 
 class Scaling(NamedTuple):

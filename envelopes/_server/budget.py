@@ -25,6 +25,8 @@ from envelopes._engine.errors import UNAVAILABLE, Refusal
 from envelopes._tensors.messages import Body
 
 SMALL_BYTES = 1 << 16
+LEAST_BYTES_A_SECOND = 1 << 12  # of an upload for whose room others wait
+READERS_PATIENCE = 3  # times a sender's, since TCP tells of a slow reader's progress only now and then
 
 _REPLIES = "/replies"  # no model can have this name
 _SHARE_TO_FREE = 2

@@ -58,7 +58,7 @@ class Host:
 
     def ask(self, messages: Sequence[Message]) -> list[Reply]:
         """One batch, for a caller in this process. A reply's body starts with any chunks that were streamed."""
-        calls, frontend = list(map(call_of, messages)), _InProcess()
+        calls, frontend = list(map(call_of, messages)), InProcess()
         self.run(calls, frontend)
         return [
             one.reply._replace(body=b"".join([*frontend.chunks[one], one.reply.body])) for one in calls if one.reply
@@ -97,7 +97,7 @@ class Host:
                 _fail([call], frontend, error)
 
 
-class _InProcess(Frontend):
+class InProcess(Frontend):
     def __init__(self) -> None:
         self.chunks: dict[WorkerCall, list[bytes]] = defaultdict(list)
 

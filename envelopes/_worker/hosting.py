@@ -12,10 +12,10 @@ from ts.model_loader import TsModelLoader
 
 from envelopes._protocols.call import SCHEMA
 from envelopes._tensors.messages import JSON
-from envelopes._worker.call import Frontend, WorkerCall
+from envelopes._worker.call import WorkerCall
 from envelopes._worker.envelope import batcher_behind, handler_of, is_enveloped
 from envelopes._worker.handler_calls import HandleFunction
-from envelopes._worker.host import Host
+from envelopes._worker.host import Host, InProcess
 from envelopes._worker.loading import read_settings
 
 DEFAULT_METRICS_CONFIG = Path(ts.__file__).parent / "configs" / "metrics.yaml"
@@ -54,13 +54,8 @@ def schema_of(host: Host) -> bytes | None:
         return None
     call = WorkerCall("schema", {}, JSON, b"{}")
     call.verb = SCHEMA
-    host.run([call], _Strict())
+    host.run([call], InProcess())
     return call.reply.body if call.reply and call.reply.status == 200 else None
-
-
-class _Strict(Frontend):
-    def on_escape(self, error: Exception) -> None:
-        raise error
 
 
 class _Loader(TsModelLoader):  # type: ignore[misc]

@@ -25,7 +25,7 @@ from envelopes._engine.native.protocol import LoadOrder
 from envelopes._engine.native.scheduler import Scheduler
 from envelopes._engine.native.sequences import SequenceHeaders, StatefulScheduler
 from envelopes._engine.native.worker import Rules, Worker
-from envelopes._engine.plan import ONE_FOR_EACH_DEVICE, ModelPlan, Scaling, is_true
+from envelopes._engine.plan import ModelPlan, Scaling, is_true
 from envelopes._engine.servable import Servable, WorkerState
 from envelopes._protocols.call import Call
 from envelopes._schema.schema import Schema
@@ -229,8 +229,9 @@ class Pool:
             self._publish()
 
     def _set_bounds(self, min_workers: int, max_workers: int) -> None:
-        least = (self._resources.gpus.count or 1) if min_workers == ONE_FOR_EACH_DEVICE else min_workers
-        self.servable.settings = self.servable.settings._replace(min_workers=least, max_workers=max(least, max_workers))
+        self.servable.settings = self.servable.settings.with_workers(
+            min_workers, max_workers, self._resources.gpus.count
+        )
 
     def _has_work(self) -> bool:
         return bool(self._replicas) and bool(

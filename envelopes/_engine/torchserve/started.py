@@ -19,7 +19,7 @@ from envelopes._archive import MANIFEST
 from envelopes._engine.console import say
 from envelopes._engine.engine import Outcome
 from envelopes._engine.errors import Refusal
-from envelopes._engine.plan import ONE_FOR_EACH_DEVICE, ModelPlan
+from envelopes._engine.plan import ModelPlan
 from envelopes._engine.servable import NO_ERROR, Servable
 from envelopes._engine.torchserve.api import LOAD_SECONDS, RETRY_SECONDS, Registration, TorchServeApi, segment
 from envelopes._engine.torchserve.attached import AttachedEngine
@@ -242,8 +242,7 @@ class StartedEngine(AttachedEngine):
         await self._process.has_started.wait()
         servable, model.failure = model.servable, ""
         least, most = servable.settings[:2]
-        least = self._process.gpu_count or 1 if least == ONE_FOR_EACH_DEVICE else least
-        servable.settings = servable.settings._replace(min_workers=least, max_workers=max(least, most))
+        servable.settings = servable.settings.with_workers(least, most, self._process.gpu_count)
         if servable.is_switched_off:
             servable.set_ready(False)
             await model.drain()

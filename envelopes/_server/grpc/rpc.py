@@ -19,7 +19,7 @@ from urllib.parse import quote as percent_encoded
 
 from envelopes._engine.errors import Refusal, too_large
 from envelopes._server.access.keys import KEY_HEADER, KeyFile, unauthorized
-from envelopes._server.budget import SMALL_BYTES, Hold
+from envelopes._server.budget import LEAST_BYTES_A_SECOND, READERS_PATIENCE, SMALL_BYTES, Hold
 from envelopes._server.data_plane import DataPlane
 from envelopes._server.grpc.http2 import MOST_HEADER_BYTES, PIECE_BYTES, WINDOW_BYTES, Connection, Headers, UniqueHeader
 from envelopes._server.observe.record import RequestLine, RequestRecord
@@ -52,8 +52,6 @@ _NOT_METADATA = re.compile(
 _METADATA_KEY = re.compile(rb"[a-z0-9_.-]+")
 _PREFIX_BYTES = 5
 _JOINED_BELOW = 1 << 12
-_LEAST_BYTES_A_SECOND = 1 << 12  # of an upload for whose room others wait
-_READERS_PATIENCE = 3  # times a sender's
 _SHARED_PATIENCE = 6  # times that of a call which has its connection to itself
 
 
@@ -305,11 +303,11 @@ class Rpc:
         is_moving = unsent < self._was_unsent or (has_sent and link.window(self._stream) > 0)
         self._unread = self._unread + 1 if unsent and not is_moving else 0
         self._was_unsent = -1 if self.is_over and not unsent else unsent
-        if self._unread > _READERS_PATIENCE * patience:  # a caller that stops reading may hold up a worker
+        if self._unread > READERS_PATIENCE * patience:  # a caller that stops reading may hold up a worker
             link.reset(self._stream, is_answered=False)
             return self.close()
         is_reading = self._wants_more and (self._news is not None or self.work is None)
-        least = _LEAST_BYTES_A_SECOND * patience if self._hold is not None and self.plane.budget.waiters else 0
+        least = LEAST_BYTES_A_SECOND * patience if self._hold is not None and self.plane.budget.waiters else 0
         if not is_reading or self._buffered > self._was_buffered + least:
             self._was_buffered, self._unheard = self._buffered, 0
         elif self._has_begun or not self.method.takes_stream:

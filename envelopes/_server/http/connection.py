@@ -21,13 +21,11 @@ import numpy as np
 
 from envelopes._engine.errors import Refusal, too_large
 from envelopes._protocols.call import Parts
-from envelopes._server.budget import SMALL_BYTES, Budget, Hold
+from envelopes._server.budget import LEAST_BYTES_A_SECOND, READERS_PATIENCE, SMALL_BYTES, Budget, Hold
 from envelopes._server.http.request import PIECE_BYTES, WITHOUT_BODY, HttpRequest, header_of, too_slow
 from envelopes._tensors.messages import JSON_HEADERS, Body, Reply
 
 _MOST_HEAD_BYTES = 1 << 16
-_LEAST_BYTES_A_SECOND = 1 << 12  # of an upload for whose room others wait
-_READERS_STALLS = 3  # TCP tells of a slow reader's progress only now and then
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _JSON_OK = _STATUS_LINES[200] + b"content-type: application/json\r\n"
@@ -103,7 +101,7 @@ class Connection(asyncio.BufferedProtocol):
         if unsent != self._last_unsent:
             self._last_unsent, self._read_at = unsent, now
         if self.writable is not None or any(unsent):
-            if now - self._read_at > _READERS_STALLS * self.port.stall_seconds:
+            if now - self._read_at > READERS_PATIENCE * self.port.stall_seconds:
                 self.transport.abort()
         elif (request := self._incoming) is not None and request.news is not None:
             self._refuse(too_slow(request.size))
@@ -340,7 +338,7 @@ class _Request(HttpRequest):
     def note_progress(self) -> None:
         """Wakes `body` only when it has something to do."""
         port = self._connection.port
-        least = _LEAST_BYTES_A_SECOND * port.stall_seconds if port.budget.waiters and self.size > SMALL_BYTES else 0
+        least = LEAST_BYTES_A_SECOND * port.stall_seconds if port.budget.waiters and self.size > SMALL_BYTES else 0
         if self.is_whole or self.size > port.max_bytes or not self._has_room():
             self.wake()
         elif self.news is not None and self.size > self._heard_size + least:

@@ -23,6 +23,7 @@ from envelopes._tensors.messages import JSON_HEADERS, Reply, error_reply
 from envelopes._tensors.torchserve_errors import torchserve_error
 
 GET, POST = ("GET", "HEAD"), ("POST",)
+V2_MODEL = "/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?"
 
 _CURLS_DEFAULT_TYPE = "application/x-www-form-urlencoded"
 _WITHOUT_TYPE = NOT_FOR_HANDLERS | {"content-type"}

@@ -20,7 +20,7 @@ from envelopes._server.management.calls import (
     status_reply,
     torchserves_routes,
 )
-from envelopes._server.management.manager import Manager
+from envelopes._server.management.manager import Manager, archive_of
 from envelopes._server.management.state import REGISTERED, SavedVersion
 from envelopes._server.observe.record import RequestRecord
 from envelopes._tensors.errors import ConfigError, quote
@@ -50,8 +50,7 @@ class WorkflowApi:
 
     async def _describe(self, plane: DataPlane, request: HttpRequest, record: RequestRecord, name: str) -> Reply:
         servable = _find(plane.catalogue, name)
-        assert servable.plan is not None
-        settings, _, dag, _ = read_spec(servable.plan.archive)
+        settings, _, dag, _ = read_spec(archive_of(servable))
         edges = ", ".join(f"{node}=[{', '.join(children)}]" for node, children in dag.items())
         description = {
             **_heading(servable),

@@ -10,7 +10,7 @@ from envelopes._protocols.call import EXPLAIN, PREDICT, SAGEMAKER_ROUTE, TORCHSE
 from envelopes._schema.schema import Schema
 from envelopes._server.data_plane import SERVER_METADATA, DataPlane, tfserving_name_of, tfserving_version
 from envelopes._server.http.request import HttpRequest, query_of
-from envelopes._server.http.routing import GET, POST, Route, call_of, document, infer, torchserves_error
+from envelopes._server.http.routing import GET, POST, V2_MODEL, Route, call_of, document, infer, torchserves_error
 from envelopes._server.observe import metrics
 from envelopes._server.observe.record import RequestRecord
 from envelopes._server.openapi import endpoints as openapi
@@ -188,7 +188,6 @@ def _takes_tables(schema: Schema) -> bool:
     return bool(schema.inputs) and has_rows and not is_one_blob and not schema.formats()["input_translator"]
 
 
-V2_MODEL = "/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?"
 _V1_MODEL = "/v1/models/(?P<name>[^/:]+)(?:/versions/(?P<version>[^/:]+)|/labels/(?P<label>[^/:]+))?"
 _OWN_MODEL = "(?P<name>[^/]+)(?:/(?P<version>[^/]+)(?:/(?P<rest>.+))?)?"
 

@@ -15,7 +15,7 @@ from envelopes._protocols.text import names
 from envelopes._schema.schema import Schema
 from envelopes._server.data_plane import SERVER_METADATA, DataPlane
 from envelopes._server.http.request import HttpRequest, query_of
-from envelopes._server.http.routing import GET, POST, Route, document, plain_error, read_call
+from envelopes._server.http.routing import GET, POST, V2_MODEL, Route, document, plain_error, read_call
 from envelopes._server.observe.record import RequestRecord
 from envelopes._tensors.compression import decompressed
 from envelopes._tensors.errors import LimitError, quote
@@ -161,7 +161,7 @@ _OPENAI_ERROR = partial(_error_form, names.OPENAI_CHAT)
 ROUTES = (
     Route(
         POST,
-        "/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?/(?P<verb>generate|generate_stream)",
+        V2_MODEL + "/(?P<verb>generate|generate_stream)",
         generate,
         "v2.{verb}",
         rewords_errors=True,
